@@ -1,0 +1,158 @@
+-- The sidecar's side of an inbox: leases, and storing deliveries. All of it runs under READ COMMITTED.
+-- Errors with SQLSTATE PB001 tell the sidecar that it is no longer the one to do this.
+
+-- Takes the wanted leases that are free and gives up the rest. Returns what `me` holds, and what is paused.
+create function postbox.keep_leases(me text, my_host text, wanted text[], renew_seconds float8,
+                                    out held text[], out paused text[]) language plpgsql as $$
+declare
+  free text[];
+begin
+  if renew_seconds is not null then
+    insert into postbox.sidecars values (me, my_host, clock_timestamp() + renew_seconds * interval '1 second')
+    on conflict (id) do update set expires_at = excluded.expires_at;
+  end if;
+  delete from postbox.leases l where l.holder = me and l.name not in (select unnest(wanted));
+  for pass in 1..2 loop  -- the second pass looks again, under the lock
+    free := array(select w from unnest(wanted) w where w collate "C" not in (
+      select l.name from postbox.leases l
+      where l.holder in (select s.id from postbox.sidecars s where s.expires_at > clock_timestamp())));
+    exit when free = '{}' or not pg_try_advisory_xact_lock(postbox.lock_class('leases'), 0);
+    continue when pass = 1;
+    insert into postbox.leases select unnest(free), me on conflict (name) do update set holder = me;
+    delete from postbox.sidecars s where s.id in (
+      select o.id from postbox.sidecars o where o.expires_at < now() - interval '1 hour' for update skip locked);
+  end loop;
+  held := array(select l.name from postbox.leases l where l.holder = me);
+  paused := array(select 'inbox ' || i.name from postbox.inboxes i where i.paused
+                  union all select 'outbox ' || o.name from postbox.outboxes o where o.paused);
+end $$;
+
+create function postbox.require_lease(lease text, me text) returns void language plpgsql as $$
+begin
+  if not exists (select from postbox.leases l where l.name = lease collate "C" and l.holder = me collate "C") then
+    raise exception 'another sidecar has taken over' using errcode = 'PB001';
+  end if;
+end $$;
+
+-- Promotes the first held message of each vacated key that is still free. The caller has the intake lock.
+create function postbox.recheck_keys(box int, after_turn bigint, out rechecked int, out promoted int)
+language plpgsql as $$
+begin
+  with taken as (
+    delete from postbox.vacated v where v.ctid = any (array(
+      select w.ctid from postbox.vacated w where w.inbox_id = box and w.turn > after_turn order by w.turn limit 5000))
+    returning v.lane),
+  moved as (
+    delete from postbox.unfinished u where u.id = any (array(
+      select (select h.id from postbox.unfinished h
+              where h.inbox_id = box and h.state = 'held' and h.lane = t.lane order by h.lane, h.id limit 1)
+      from taken t
+      where (select true from postbox.unfinished r
+             where r.lane = t.lane and r.inbox_id = box and r.state <> 'held') is null))
+    returning u.id, u.lane, u.due_at),
+  placed as (
+    insert into postbox.unfinished (id, lane, due_at, inbox_id, state, turn)
+    select m.*, box, 'ready', nextval('postbox.turns') from moved m)
+  select (select count(*) from taken), (select count(*) from moved) into rechecked, promoted;
+end $$;
+
+-- Puts messages at the back of their keys' lines. The caller has the intake lock, so a key's ids commit in order.
+create function postbox.line_up(box int, ids bigint[], lanes text[]) returns void language plpgsql as $$
+begin
+  -- One statement, so one snapshot: a promotion turns a held row into a head.
+  insert into postbox.unfinished (id, inbox_id, lane, due_at, state, turn)
+  select p.id, box, p.lane, now(), case when p.free then 'ready' else 'held' end, case when p.free then p.id end
+  from (
+    select n.id, n.lane, row_number() over (partition by n.lane order by n.id) = 1
+      and (select true from postbox.unfinished r
+           where r.lane = n.lane and r.inbox_id = box and r.state <> 'held') is null
+      and (select true from postbox.unfinished h
+           where h.inbox_id = box and h.state = 'held' and h.lane = n.lane
+           order by h.lane desc, h.id desc limit 1) is null as free
+    from (select unnest(ids) as id, unnest(lanes) collate "C" as lane) n offset 0) p;
+end $$;
+
+-- Stores a batch, and returns the places of the events that it did not store.
+--
+-- The arrays come sorted by identity, so that concurrent batches take their index locks in one order and cannot
+-- deadlock. `places` has each event's position in order of delivery, from 1. `me` is null where no lease applies.
+create function postbox.accept(
+  box int, version int, ordered boolean, me text, rule int, as_new boolean, places int[], message_ids text[],
+  tenants text[], sources text[], revisions text[], fingerprints bytea[], keys text[], types text[],
+  content_types text[], routing_keys text[], header_texts text[], property_texts text[], payloads bytea[],
+  bodies bytea[], forms smallint[])
+returns table (place int, conflict boolean) language plpgsql as $$
+declare
+  inbox    record;
+  ids      bigint[];
+  editions int[];
+  stored   bigint[];
+  lanes    text[];
+  promoted int := 0;
+begin
+  if current_setting('synchronous_commit') = 'off' then  -- a crash would lose what was acked
+    perform set_config('synchronous_commit', 'on', true);
+  end if;
+  if ordered or as_new then
+    perform pg_advisory_xact_lock(postbox.lock_class('intake'), box);
+  else
+    perform pg_advisory_xact_lock_shared(postbox.lock_class('intake'), box);
+  end if;
+  select i.name, i.selectors_version into inbox from postbox.inboxes i where i.id = box;
+  if inbox.selectors_version is distinct from version then
+    raise exception 'the inbox''s selectors have changed' using errcode = 'PB001';
+  elsif me is not null then
+    perform postbox.require_lease('consume ' || inbox.name, me);
+  end if;
+
+  ids := array(select nextval('postbox.turns') from generate_series(1, cardinality(places)));
+  if as_new then
+    editions := array(
+      select (select coalesce(min(m.edition) filter (where m.fingerprint = e.fingerprint), max(m.edition) + e.place, 0)
+              from postbox.messages m
+              where (m.message_id, m.inbox_id, m.tenant, m.source, m.revision)
+                  = (e.message_id, box, e.tenant, e.source, e.revision))
+      from unnest(places, message_ids, tenants, sources, revisions, fingerprints)
+        e (place, message_id, tenant, source, revision, fingerprint));
+  end if;
+
+  with inserted as (
+    insert into postbox.messages as m (
+      id, received_at, inbox_id, edition, fingerprint_rule, form, message_id, tenant, source, revision, fingerprint,
+      ordering_key, message_type, content_type, routing_key, headers, properties, payload, body)
+    select ids[unnest(places)], now(), box, unnest(coalesce(editions, array_fill(0, array[cardinality(places)]))),
+           rule, unnest(forms), unnest(message_ids), unnest(tenants), unnest(sources), unnest(revisions),
+           unnest(fingerprints), unnest(keys), unnest(types), unnest(content_types), unnest(routing_keys),
+           unnest(header_texts), unnest(property_texts), unnest(payloads), unnest(bodies)
+    on conflict on constraint messages_identity do nothing
+    returning m.id, postbox.lane(m.tenant, m.ordering_key) as lane)
+  select coalesce(array_agg(i.id order by i.id), '{}'), array_agg(i.lane order by i.id) filter (where ordered)
+  into stored, lanes from inserted i;
+
+  if ordered then
+    perform postbox.line_up(box, stored, lanes);
+    select r.promoted into promoted
+    from postbox.recheck_keys(box, coalesce((select f.vacated_turn from postbox.floor_of(box) f), 0)) r;
+  else
+    insert into postbox.unfinished (id, turn, due_at, inbox_id, state)
+    select s, s, now(), box, 'ready' from unnest(stored) s;
+  end if;
+  -- Written for a batch of duplicates too: its commit then waits until their originals are durable.
+  insert into postbox.outcomes (inbox_id, count, outcome) values (box, cardinality(stored), 'accepted');
+  if cardinality(stored) + promoted > 0 then
+    perform pg_notify('postbox', inbox.name);
+  end if;
+
+  if cardinality(stored) < cardinality(places) then
+    -- A null answer: the original was pruned a moment ago, and the sidecar has to try again.
+    return query
+    select e.place,
+           (select not bool_or(m.fingerprint = e.fingerprint or m.fingerprint_rule <> rule and not as_new)
+            from postbox.messages m
+            where (m.message_id, m.inbox_id, m.tenant, m.source, m.revision)
+                = (e.message_id, box, e.tenant, e.source, e.revision))
+    from unnest(places, message_ids, tenants, sources, revisions, fingerprints)
+      e (place, message_id, tenant, source, revision, fingerprint)
+    where ids[e.place] not in (select unnest(stored));
+  end if;
+end $$;

@@ -1,0 +1,114 @@
+//! One consumer on a channel of its own, so that one ack covers a whole batch.
+
+use super::{
+    connection::{Connection, classify},
+    tap::Delivery,
+};
+use crate::error::{Error, Result};
+use futures_util::StreamExt;
+use lapin::options::{BasicAckOptions, BasicRejectOptions};
+use std::sync::Arc;
+use tokio::sync::mpsc;
+
+pub struct Subscription {
+    connection: Arc<Connection>,
+    channel: lapin::Channel,
+    tag: String,
+    /// Yields no delivery, because the tap takes those, but ends with the subscription.
+    consumer: lapin::Consumer,
+    deliveries: mpsc::UnboundedReceiver<Delivery>,
+    /// Taken off the channel, but too much for the last batch.
+    next: Option<Delivery>,
+    cancelled: bool,
+}
+
+impl Subscription {
+    pub async fn open(connection: Arc<Connection>, queue: &str, prefetch: u16) -> Result<Self> {
+        let channel = connection.channel().await?;
+        connection.call(channel.basic_qos(prefetch, Default::default())).await?;
+        let tag = format!("postbox-{:016x}", fastrand::u64(..));
+        let (sender, deliveries) = mpsc::unbounded_channel();
+        {
+            let consumers = &mut connection.routes.lock().unwrap().consumers;
+            consumers.retain(|_, sender| !sender.is_closed());
+            consumers.insert(tag.clone().into_bytes(), sender);
+        }
+        let consume = channel.basic_consume(queue.into(), tag.as_str().into(), Default::default(), Default::default());
+        let consumer = connection.call(consume).await?;
+        Ok(Self { connection, channel, tag, consumer, deliveries, next: None, cancelled: false })
+    }
+
+    /// Waits for one delivery, and adds those that have arrived as well. Safe to abandon.
+    /// `None`: all that came before the answer to [`Self::cancel`] has been returned.
+    pub async fn batch(&mut self, max_count: usize, max_bytes: usize) -> Result<Option<Vec<Delivery>>> {
+        let first = match self.next.take() {
+            Some(delivery) => delivery,
+            None => tokio::select! {
+                biased;
+                Some(delivery) = self.deliveries.recv() => delivery,
+                end = self.consumer.next() => return match end {
+                    Some(Err(error)) => Err(classify(&error)),
+                    _ if self.cancelled => Ok(None),
+                    _ => Err(Error::Unavailable("the broker ended the subscription: the queue was deleted, or moved".into())),
+                },
+                () = self.connection.ended() => return Err(self.connection.lost()),
+            },
+        };
+        let (mut bytes, mut batch) = (first.message.size(), vec![first]);
+        while batch.len() < max_count
+            && let Ok(delivery) = self.deliveries.try_recv()
+        {
+            bytes += delivery.message.size();
+            if bytes > max_bytes {
+                self.next = Some(delivery);
+                break;
+            }
+            batch.push(delivery);
+        }
+        Ok(Some(batch))
+    }
+
+    /// How many deliveries have arrived and not been returned yet.
+    pub fn waiting(&self) -> usize {
+        self.deliveries.len() + usize::from(self.next.is_some())
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.connection.is_open() && self.channel.status().connected()
+    }
+
+    /// Sends one delivery to the queue's dead-letter exchange.
+    pub async fn reject(&self, tag: u64) -> Result<()> {
+        Ok(self.connection.call(self.channel.basic_reject(tag, BasicRejectOptions { requeue: false })).await?)
+    }
+
+    pub async fn ack_up_to(&self, tag: u64) -> Result<()> {
+        Ok(self.connection.call(self.channel.basic_ack(tag, BasicAckOptions { multiple: true })).await?)
+    }
+
+    /// Asks for no more deliveries. It does not wait, because the answer comes behind those already on their way.
+    pub fn cancel(&mut self) {
+        if !std::mem::replace(&mut self.cancelled, true) {
+            let (channel, tag) = (self.channel.clone(), self.tag.as_str().into());
+            tokio::spawn(async move { channel.basic_cancel(tag, Default::default()).await });
+        }
+    }
+
+    /// Hands back all that is unacked. The consumer outlives the channel: dropping it first would send a cancel, which
+    /// lets a successor overtake the messages still held here.
+    pub async fn close(&mut self) {
+        self.deliveries.close();
+        self.next = None;
+        while self.deliveries.try_recv().is_ok() {}
+        self.connection.close_channel(&self.channel).await;
+    }
+}
+
+impl Drop for Subscription {
+    /// Only a panic drops an open subscription, and lapin's cancel must not reach the broker then either.
+    fn drop(&mut self) {
+        if self.is_open() {
+            self.connection.abort();
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Persistent, mandatory, confirmed publishing on one channel.
+
+use super::{
+    connection::{ACCESS_REFUSED, Connection, PRECONDITION_FAILED, classify, reply_code},
+    tap::Returns,
+};
+use crate::{
+    config::Outbox,
+    error::{Error, Result},
+    message::Outgoing,
+};
+use lapin::{
+    BasicProperties, Confirmation,
+    options::BasicPublishOptions,
+    types::{AMQPValue, FieldTable, ShortString},
+};
+use serde_json::value::RawValue;
+use std::{collections::BTreeMap, sync::Arc};
+
+/// Room in the header frame for all but the headers: five properties of 255 bytes, the tenant, the key, and framing.
+const RESERVED_FRAME_BYTES: usize = 2048;
+
+pub enum Answer {
+    /// Routed and stored.
+    Confirmed,
+    /// No queue was bound for it.
+    Returned(String),
+    /// A queue would not take it.
+    Nacked,
+    /// It can never be sent as it is.
+    Invalid(String),
+    /// The broker closed the channel because of one message, and does not say which: this one, or another in flight.
+    Objected { reason: String, lasting: bool },
+    /// No answer came. It may have arrived.
+    Unknown(Error),
+}
+
+pub struct Publisher {
+    connection: Arc<Connection>,
+    channel: lapin::Channel,
+    outbox: Arc<Outbox>,
+    returns: Returns,
+}
+
+impl Publisher {
+    pub async fn open(connection: Arc<Connection>, outbox: Arc<Outbox>) -> Result<Self> {
+        let channel = connection.channel().await?;
+        connection.call(channel.confirm_select(Default::default())).await?;
+        let returns = Returns::default();
+        connection.routes.lock().unwrap().publishers.insert(channel.id(), returns.clone());
+        Ok(Self { connection, channel, outbox, returns })
+    }
+
+    /// Returns are matched by message id, so the caller keeps two messages with one id from being in flight together.
+    pub async fn publish(&self, message: &Outgoing) -> Answer {
+        let max_header_bytes =
+            (self.connection.amqp.configuration().frame_max() as usize).saturating_sub(RESERVED_FRAME_BYTES);
+        let routing_key = message.routing_key.as_deref().unwrap_or(&self.outbox.routing_key);
+        let (key, properties) =
+            match short(routing_key).and_then(|key| Ok((key, properties(message, max_header_bytes)?))) {
+                Ok(parts) => parts,
+                Err(reason) => return Answer::Invalid(reason),
+            };
+        let (exchange, mandatory) =
+            (self.outbox.exchange.as_str(), BasicPublishOptions { mandatory: true, immediate: false });
+        let sent = self.channel.basic_publish(exchange.into(), key, mandatory, &message.payload, properties);
+        match async { sent.await?.await }.await {
+            Ok(confirmation) => {
+                match (self.returns.lock().unwrap().remove(message.message_id.as_bytes()), confirmation) {
+                    (Some(reason), _) => Answer::Returned(format!(
+                        "{reason}: no queue is bound to the exchange `{exchange}` for the routing key `{routing_key}`"
+                    )),
+                    (None, Confirmation::Ack(_)) => Answer::Confirmed,
+                    (None, _) => Answer::Nacked,
+                }
+            }
+            Err(error) => match (reply_code(&error), classify(&error)) {
+                (Some(PRECONDITION_FAILED), error) => Answer::Objected { reason: error.to_string(), lasting: true },
+                // A topic permission is about the routing key. Any other refusal is about the whole exchange.
+                (Some(ACCESS_REFUSED), error)
+                    if error.to_string().contains("access to topic") && message.routing_key.is_some() =>
+                {
+                    Answer::Objected { reason: error.to_string(), lasting: false }
+                }
+                (_, error) => Answer::Unknown(error),
+            },
+        }
+    }
+
+    pub async fn close(&self) {
+        self.connection.close_channel(&self.channel).await;
+    }
+}
+
+fn short(text: &str) -> Result<ShortString, String> {
+    ShortString::try_new(text).map_err(|_| "a name is longer than 255 bytes".into())
+}
+
+fn properties(message: &Outgoing, max_header_bytes: usize) -> Result<BasicProperties, String> {
+    let mut properties = BasicProperties::default()
+        .with_delivery_mode(2)
+        .with_message_id(short(&message.message_id)?)
+        .with_content_type(short(&message.content_type)?)
+        .with_timestamp(message.created_unix_seconds);
+    if let Some(kind) = &message.message_type {
+        properties = properties.with_type(short(kind)?);
+    }
+    if let Some(id) = &message.correlation_id {
+        properties = properties.with_correlation_id(short(id)?);
+    }
+    let mut headers =
+        message.headers.as_deref().map_or(Ok(FieldTable::default()), |json| headers(json, max_header_bytes))?;
+    for (name, value) in [("tenant", &message.tenant), ("ordering_key", &message.ordering_key)] {
+        if let Some(value) = value {
+            headers.insert(name.into(), AMQPValue::LongString(value.as_str().into()));
+        }
+    }
+    Ok(if headers.inner().is_empty() { properties } else { properties.with_headers(headers) })
+}
+
+/// Values become strings, which every consumer can read. The broker itself reads `CC` and `BCC`, as arrays.
+fn headers(json: &str, max_bytes: usize) -> Result<FieldTable, String> {
+    let entries: BTreeMap<String, &RawValue> =
+        serde_json::from_str(json).map_err(|_| "the headers are not a JSON object")?;
+    let (mut table, mut bytes) = (FieldTable::default(), 0);
+    for (name, value) in
+        entries.into_iter().map(|(name, value)| (name, value.get())).filter(|(_, value)| *value != "null")
+    {
+        let mut string = |text: String| {
+            bytes += text.len() + 5;
+            AMQPValue::LongString(text.into())
+        };
+        let value = if matches!(name.as_str(), "CC" | "BCC") {
+            let keys: Vec<String> = serde_json::from_str(value)
+                .map_err(|_| format!("the header {name} must be an array of routing keys"))?;
+            AMQPValue::FieldArray(keys.into_iter().map(string).collect::<Vec<_>>().into())
+        } else {
+            string(serde_json::from_str(value).unwrap_or_else(|_| value.to_owned()))
+        };
+        bytes += name.len() + 6;
+        table.insert(short(&name)?, value);
+    }
+    match bytes <= max_bytes {
+        true => Ok(table),
+        false => Err(format!("the headers take {bytes} bytes, and the broker's frame has room for {max_bytes}")),
+    }
+}

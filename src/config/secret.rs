@@ -1,0 +1,120 @@
+//! Values that come from the environment or from files, and are never printed.
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use std::path::{Path, PathBuf};
+use url::Url;
+
+/// Read each time that it is needed, so that a rotated file takes effect at the next connection.
+#[derive(Clone)]
+pub enum Secret {
+    Template(String),
+    File(PathBuf),
+}
+
+impl Secret {
+    pub fn read(&self) -> Result<String, String> {
+        match self {
+            Self::Template(template) => expand(template),
+            Self::File(path) => Ok(read_text(path)?.trim_end_matches(['\r', '\n']).to_owned()),
+        }
+    }
+}
+
+pub fn read_text(path: &Path) -> Result<String, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::InvalidData => format!("{} is not UTF-8: save it with that encoding", path.display()),
+        _ => format!("cannot read {}: {error}", path.display()),
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Replaces `${NAME}` with that environment variable, and `$${` with `${`.
+/// In the credentials of a URL the value is percent-encoded, so that any password works there.
+pub fn expand(template: &str) -> Result<String, String> {
+    let (mut expanded, mut rest) = (String::new(), template);
+    while let Some((before, after)) = rest.split_once("${") {
+        expanded.push_str(before);
+        if before.ends_with('$') {
+            expanded.push('{');
+            rest = after;
+            continue;
+        }
+        let is_name =
+            |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let (name, after) = (after.split_once('}').filter(|(name, _)| is_name(name)))
+            .ok_or("`${` starts a variable, such as ${NAME}; write `$${` for the characters themselves")?;
+        let value = std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"))?;
+        let value = value.trim_end_matches(['\r', '\n']);
+        if template[..template.len() - after.len()].contains("://") && after.contains('@') {
+            expanded.extend(utf8_percent_encode(value, NON_ALPHANUMERIC));
+        } else {
+            expanded.push_str(value);
+        }
+        rest = after;
+    }
+    Ok(expanded + rest)
+}
+
+/// A database or a broker: one or more nodes, tried in order.
+#[derive(Clone, Default)]
+pub struct Endpoint {
+    pub schemes: &'static [&'static str],
+    pub urls: Vec<Secret>,
+    pub password: Option<Secret>,
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Default)]
+pub struct Tls {
+    pub ca_file: Option<PathBuf>,
+    /// A certificate chain and its key.
+    pub client_files: Option<(PathBuf, PathBuf)>,
+}
+
+pub struct Node {
+    pub url: Url,
+    /// Wins over the URL's.
+    pub password: Option<String>,
+}
+
+impl Node {
+    /// For messages: no credentials.
+    pub fn address(&self) -> String {
+        let host = self.url.host_str().unwrap_or("localhost");
+        self.url.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"))
+    }
+}
+
+impl Endpoint {
+    pub fn nodes(&self) -> Result<Vec<Node>, String> {
+        let password = self.password.as_ref().map(Secret::read).transpose()?;
+        let mut nodes = Vec::new();
+        for secret in &self.urls {
+            for line in secret.read()?.lines().map(str::trim).filter(|line| !line.is_empty()) {
+                nodes.push(Node { url: self.parse(line)?, password: password.clone() });
+            }
+        }
+        if nodes.is_empty() { Err("the URL is empty".into()) } else { Ok(nodes) }
+    }
+
+    fn parse(&self, typed: &str) -> Result<Url, String> {
+        const ENCODE: &str =
+            "if the password has / ? or #, percent-encode it, or give it as `password` or `password_file`";
+        if !self.schemes.iter().any(|scheme| typed.strip_prefix(scheme).is_some_and(|rest| rest.starts_with("://"))) {
+            return Err(format!("the URL must start with {}://", self.schemes.join(":// or ")));
+        }
+        if typed.matches("://").count() > 1 && typed.contains([',', ' ']) {
+            return Err("give several URLs as a TOML list, or one on each line".into());
+        }
+        let url = Url::parse(typed).map_err(|error| format!("the URL is not valid ({error}); {ENCODE}"))?;
+        // Such a password ends the host early, and the rest of it would turn up in an error as a database's name.
+        let in_name = |pair: &str| pair.split('=').next().is_some_and(|name| name.contains('@'));
+        if url.path().contains('@')
+            || url.fragment().is_some()
+            || url.query().is_some_and(|query| query.split('&').any(in_name))
+        {
+            return Err(format!("the URL is ambiguous; {ENCODE}"));
+        }
+        Ok(url)
+    }
+}

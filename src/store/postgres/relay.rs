@@ -1,0 +1,186 @@
+//! Reading and settling an outbox.
+//!
+//! Ids do not commit in order, so rows are selected by state. A bookmark only skips ids at which no row can appear any
+//! more, which keeps a read cheap when the front of the index is millions of deleted rows.
+
+use super::pool::{Pool, Transaction, USUAL_LIMIT, array, literal, only, query};
+use crate::{
+    error::Result,
+    failpoint,
+    message::Outgoing,
+    store::{Bookmark, Fetched, RelayStep},
+};
+use sqlx::{Row, postgres::PgRow};
+use std::{
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+const LOOK_AT_WRITERS_EVERY: Duration = Duration::from_millis(100);
+/// In case someone has changed rows by hand.
+const START_OVER_EVERY: Duration = Duration::from_secs(60);
+
+/// The id up to which all rows have committed or never will. Outboxes share it, as they share their table.
+#[derive(Default)]
+pub struct Horizon {
+    connections_made: u64,
+    /// Changes whenever earlier bookmarks stop being valid.
+    epoch: u64,
+    safe_id: i64,
+    /// Safe once these transactions have ended.
+    candidate: Option<(i64, Vec<String>)>,
+    looked: Option<Instant>,
+}
+
+impl Horizon {
+    fn start_over(&mut self, connections_made: u64) {
+        *self = Self { connections_made, epoch: self.epoch + 1, ..Self::default() };
+    }
+
+    /// Observations do not overlap, or an older one could seem to show that a newer one's writers have ended.
+    fn observe(&mut self, last_id: i64, writers: Option<Vec<String>>) {
+        if last_id < self.safe_id {
+            self.start_over(self.connections_made);
+        }
+        let Some(writers) = writers else { return };
+        if let Some((id, _)) = self.candidate.take_if(|(_, awaited)| !awaited.iter().any(|one| writers.contains(one))) {
+            self.safe_id = id.min(last_id);
+        }
+        if writers.is_empty() {
+            self.safe_id = last_id;
+        } else {
+            self.candidate.get_or_insert((last_id, writers));
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Relays {
+    horizon: Mutex<Horizon>,
+    observer: tokio::sync::Mutex<()>,
+}
+
+impl Relays {
+    pub async fn due(&self, pool: &Pool, outboxes: &[(String, Bookmark)]) -> Result<Vec<String>> {
+        let epoch = self.horizon(pool).epoch;
+        let names = array(outboxes.iter().map(|(name, _)| name), "text");
+        let after =
+            array(outboxes.iter().map(|(_, mark)| if mark.epoch == epoch { mark.after_id } else { 0 }), "bigint");
+        let rows = pool.script(USUAL_LIMIT, &format!("select postbox.outboxes_due({names}, {after})")).await?;
+        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    }
+
+    fn horizon(&self, pool: &Pool) -> std::sync::MutexGuard<'_, Horizon> {
+        let mut horizon = self.horizon.lock().unwrap();
+        if horizon.connections_made != pool.epoch() {
+            horizon.start_over(pool.epoch());
+        }
+        horizon
+    }
+
+    pub async fn step(&self, pool: &Pool, step: &RelayStep) -> Result<Fetched> {
+        let (name, lease, sidecar) =
+            (literal(&step.outbox), literal(format!("relay {}", step.outbox)), literal(&step.sidecar));
+        let mut first = format!("select postbox.lock_outbox({name}); select postbox.require_lease({lease}, {sidecar})");
+        let is_due = self.horizon(pool).looked.is_none_or(|at| at.elapsed() > LOOK_AT_WRITERS_EVERY);
+        let observer = self.observer.try_lock().ok().filter(|_| is_due);
+        if observer.is_some() {
+            first += "; select * from postbox.outbox_horizon()";
+        }
+        pool.timed(USUAL_LIMIT, async {
+            let before = pool.epoch();
+            let (mut transaction, rows) = pool.begin(USUAL_LIMIT, &first).await?;
+            // Taken before the read: the rows that it vouches for are then visible to it.
+            let (epoch, safe_id) = {
+                let mut horizon = self.horizon(pool);
+                if observer.is_some() && before == pool.epoch() {
+                    horizon.observe(only(&rows)?.try_get(0)?, only(&rows)?.try_get(1)?);
+                    horizon.looked = Some(Instant::now());
+                }
+                (horizon.epoch, horizon.safe_id)
+            };
+            drop(observer);
+            let mut bookmark = step.bookmark;
+            if bookmark.epoch != epoch || bookmark.since.is_none_or(|since| since.elapsed() > START_OVER_EVERY) {
+                bookmark = Bookmark { after_id: 0, epoch, since: Some(Instant::now()) };
+            }
+            settle(&mut transaction, step).await?;
+            let fetched = match step.max_rows {
+                0 => Fetched { rows: Vec::new(), more: true, bookmark },
+                _ => fetch(&mut transaction, step, bookmark, safe_id).await?,
+            };
+            if !step.settlement.confirmed.is_empty() {
+                failpoint::reach("before_delete").await;
+            }
+            transaction.commit().await?;
+            Ok(fetched)
+        })
+        .await
+    }
+}
+
+async fn settle(transaction: &mut Transaction<'_>, step: &RelayStep) -> Result<()> {
+    let settlement = &step.settlement;
+    if settlement.is_empty() && step.published == 0 {
+        return Ok(());
+    }
+    (query("select postbox.settle_outgoing($1, $2, $3, $4, $5, $6, $7, $8, $9)").bind(&step.outbox))
+        .bind(settlement.confirmed.iter().map(|(id, _)| *id).collect::<Vec<_>>())
+        .bind(settlement.confirmed.iter().map(|(_, message_id)| message_id.as_str()).collect::<Vec<_>>())
+        .bind(settlement.failed.iter().map(|failure| failure.id).collect::<Vec<_>>())
+        .bind(settlement.failed.iter().map(|failure| failure.attempts as i32).collect::<Vec<_>>())
+        .bind(settlement.failed.iter().map(|failure| failure.wait.map(|wait| wait.as_secs_f64())).collect::<Vec<_>>())
+        .bind(settlement.failed.iter().map(|failure| failure.error.as_str()).collect::<Vec<_>>())
+        .bind(&settlement.held)
+        .bind(step.published as i64)
+        .execute(&mut transaction.db)
+        .await?;
+    Ok(())
+}
+
+async fn fetch(
+    transaction: &mut Transaction<'_>,
+    step: &RelayStep,
+    mut bookmark: Bookmark,
+    safe_id: i64,
+) -> Result<Fetched> {
+    let found = (query("select * from postbox.fetch_outgoing($1, $2, $3, $4, $5, $6)").bind(&step.outbox))
+        .bind(bookmark.after_id)
+        .bind(&step.known)
+        .bind(step.max_rows as i32)
+        .bind(step.max_bytes as i64)
+        .bind(step.max_per_key as i32)
+        .fetch_all(&mut transaction.db)
+        .await?;
+    let summary = only(&found)?;
+    let (scanned_to, more) = (summary.try_get::<Option<i64>, _>(1)?, summary.try_get::<i32, _>(2)? == 1);
+    bookmark.after_id = bookmark.after_id.max(scanned_to.map_or(safe_id, |id| id.min(safe_id)));
+
+    let count = found.len() - 1;
+    let mut rows = found.into_iter().take(count).map(|row| outgoing(&row)).collect::<Result<Vec<_>>>()?;
+    // A key's head goes before its followers even if one of them, having committed late, has a lower id.
+    rows.sort_by_key(|(follower, _)| *follower);
+    Ok(Fetched { rows: rows.into_iter().map(|(_, row)| row).collect(), more, bookmark })
+}
+
+fn outgoing(row: &PgRow) -> Result<(bool, Outgoing)> {
+    let payload = match row.try_get::<Option<String>, _>(4)? {
+        Some(text) => text.into_bytes(),
+        None => row.try_get::<Option<_>, _>(5)?.unwrap_or_default(),
+    };
+    let message = Outgoing {
+        id: row.try_get(0)?,
+        attempts: row.try_get::<i32, _>(2)? as u32,
+        payload,
+        message_id: row.try_get(6)?,
+        ordering_key: row.try_get(7)?,
+        tenant: row.try_get(8)?,
+        message_type: row.try_get(9)?,
+        routing_key: row.try_get(10)?,
+        headers: row.try_get(11)?,
+        content_type: row.try_get(12)?,
+        correlation_id: row.try_get(13)?,
+        created_unix_seconds: row.try_get::<f64, _>(14)? as u64,
+    };
+    Ok((row.try_get(3)?, message))
+}

@@ -1,0 +1,188 @@
+//! From the queue into the database: crashes, replicas, limits and shutdown.
+
+use crate::support::*;
+use futures_util::future::join_all;
+use rustix::process::Signal;
+
+fn numbered(range: impl Iterator<Item = usize>) -> impl Iterator<Item = Message> {
+    range.map(|n| message(n, "{}"))
+}
+
+#[tokio::test]
+async fn a_kill_in_any_window_loses_nothing_and_doubles_nothing() {
+    for (window, committed) in [("after_receive", false), ("before_commit", false), ("before_ack", true)] {
+        let world = World::new().await;
+        world.start_inbox("").await.stop().await;
+        world.publish(numbered(0..100)).await;
+        world.launch(&[("POSTBOX_FAILPOINT", &format!("{window}=kill"))]).await.exited().await;
+        let stored = world.db.count("postbox.inbox_messages").await as usize;
+        assert_eq!(stored > 0, committed, "{window}");
+        assert_eq!(world.amqp.left_in(&world.queue).await, 100, "{window}");
+
+        let sidecar = world.replica().await;
+        sidecar.until_metric(&["accepted"], 100 - stored).await;
+        sidecar.until_metric(&["duplicate"], stored).await;
+        sidecar.stop().await;
+        assert_eq!((world.db.count("postbox.inbox_messages").await, world.amqp.left_in(&world.queue).await), (100, 0));
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_acked_while_the_commit_waits() {
+    let world = World::new().await;
+    let sidecar = world.start_inbox("").await;
+    let blocker = world.connect().await;
+    blocker.run("begin; lock postbox.messages").await;
+    world.publish(numbered(0..10)).await;
+    world
+        .db
+        .until("exists (select from pg_stat_activity where wait_event = 'relation' and datname = current_database())")
+        .await;
+    sidecar.stop().await;
+    assert_eq!(world.amqp.left_in(&world.queue).await, 10);
+}
+
+#[tokio::test]
+async fn two_sidecars_store_the_same_ids_in_opposite_orders() {
+    const COUNT: usize = 4000;
+    let world = World::new().await;
+    world.db.run("create table effects (message_id text)").await;
+    let queues = ["up", "down"].map(|name| format!("{}.{name}", world.queue));
+    for queue in &queues {
+        world.amqp.declare(queue, &[]).await;
+    }
+    world.amqp.publish("", &queues[0], numbered(0..COUNT)).await;
+    world.amqp.publish("", &queues[1], numbered((0..COUNT).map(|n| n / 500 * 500 + 499 - n % 500))).await;
+    // Both wait at this lock with their first batches, and then start together.
+    world.configure("[inbox.orders]");
+    world.cli(&["migrate"]).expect(0, &[]);
+    let gate = world.connect().await;
+    gate.run("begin; lock postbox.messages in share mode").await;
+    let mut sidecars = Vec::new();
+    for queue in &queues {
+        world.configure(&format!("[inbox.orders]\nqueue = '{queue}'\nprefetch = 500"));
+        sidecars.push(world.launch(&[]).await);
+    }
+    until("both have subscribed or wait", async || {
+        world.db.count("pg_stat_activity where wait_event_type = 'Lock' and datname = current_database()").await == 2
+    })
+    .await;
+    gate.run("commit").await;
+
+    let work = async |_| {
+        let db = world.connect().await;
+        let handle =
+            "with c as (select * from postbox.claim('orders', 20)), e as (insert into effects select message_id from c)
+                      select count(*), postbox.complete_all(array_agg(id)) from c";
+        until("all is handled", async || {
+            db.value::<i64>(handle).await == 0 && db.count("effects").await >= COUNT as i64
+        })
+        .await;
+    };
+    join_all((0..8).map(work)).await;
+    until("the second copies are counted", async || {
+        join_all(sidecars.iter().map(|sidecar| sidecar.metric(&["duplicate"]))).await.into_iter().flatten().sum::<f64>()
+            == COUNT as f64
+    })
+    .await;
+    assert_eq!(
+        world.db.value::<Vec<i64>>("select array[count(*), count(distinct message_id)] from effects").await,
+        [COUNT as i64; 2]
+    );
+    assert!(sidecars.iter().all(|sidecar| !sidecar.log().contains("deadlock")));
+}
+
+#[tokio::test]
+async fn replicas_compete_for_a_plain_inbox_and_one_does_the_upkeep() {
+    let world = World::new().await;
+    let sidecars = [world.start_inbox("prefetch = 10").await, world.replica().await];
+    world.publish(numbered(0..500)).await;
+    world.until_stored(500).await;
+    for sidecar in &sidecars {
+        assert!(sidecar.metric(&["accepted"]).await > Some(0.0));
+    }
+    sidecars[0].until_metric(&["inbox_pending_messages"], 500).await;
+    assert_eq!(sidecars[1].metric(&["inbox_pending_messages"]).await, None);
+    let [first, second] = sidecars;
+    first.stop().await;
+    second.until_metric(&["inbox_pending_messages"], 500).await;
+}
+
+#[tokio::test]
+async fn sigterm_stores_and_acks_what_is_in_flight() {
+    let world = World::new().await;
+    world.start_inbox("").await.stop().await;
+    world.publish(numbered(0..20_000)).await;
+    let mut sidecar = world.launch(&[]).await;
+    world.db.until("exists (select from postbox.messages)").await;
+    sidecar.signal(Signal::TERM);
+    assert_eq!(sidecar.exited().await.code(), Some(0));
+
+    let (stored, left) = (world.db.count("postbox.inbox_messages").await, world.amqp.left_in(&world.queue).await);
+    assert!(left > 0 && stored + i64::from(left) == 20_000, "{stored} stored and {left} left");
+    assert!(!world.amqp.receive(&world.queue, 1).await[0].redelivered);
+}
+
+#[tokio::test]
+async fn a_broken_inbox_does_not_stop_the_others_and_recovers() {
+    let world = World::new().await;
+    world.configure(&format!("{}[inbox.broken]\nqueue = '{{q}}.late'", inbox("")));
+    let sidecar = world.launch(&[]).await;
+    sidecar.until_state("broken", "does not exist").await;
+    sidecar.until_state("orders", "active").await;
+    world.publish(numbered(0..3)).await;
+    world.until_stored(3).await;
+
+    let late = format!("{}.late", world.queue);
+    world.amqp.declare(&late, &[]).await;
+    world.amqp.publish("", &late, numbered(0..2)).await;
+    world.until_stored(5).await;
+}
+
+#[tokio::test]
+async fn a_deleted_queue_is_declared_and_consumed_again() {
+    let world = World::new().await;
+    let sidecar = world.start_inbox("").await;
+    world.amqp.delete(&world.queue).await;
+    until("the sidecar has noticed", async || sidecar.log().contains("ended the subscription")).await;
+    sidecar.until_healthy().await;
+    world.publish(numbered(0..3)).await;
+    world.until_stored(3).await;
+}
+
+#[tokio::test]
+async fn above_max_pending_the_backlog_stays_in_the_broker() {
+    let world = World::new().await;
+    let sidecar = world.start_inbox("max_pending = 50").await;
+    world.publish(numbered(0..400)).await;
+    sidecar.until_state("orders", "full").await;
+    let stored = world.db.count("postbox.inbox_messages").await;
+    assert!((50..=200).contains(&stored), "{stored}");
+    assert_eq!(i64::from(world.amqp.left_in(&world.queue).await), 400 - stored);
+    assert_eq!(world.json(&["status"])[0]["full"], true);
+    sidecar.until_metric(&["postbox_inbox_full"], 1).await;
+
+    until("all is handled", async || {
+        world.db.run("select postbox.complete_all(array_agg(id)) from postbox.claim('orders', 100)").await;
+        world.db.count("postbox.inbox_messages where state = 'done'").await == 400
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn its_own_commits_are_synchronous_whatever_the_default() {
+    let world = World::new().await;
+    world.start_inbox("").await.stop().await;
+    world.db.run("create table seen (setting text);
+                  create function note() returns trigger language plpgsql as
+                    $$ begin insert into public.seen values (current_setting('synchronous_commit')); return null; end $$;
+                  create constraint trigger note after insert on postbox.messages initially deferred
+                    for each row execute function note()").await;
+    for (n, default) in ["off", "remote_apply"].into_iter().enumerate() {
+        world.db.run(&format!("alter database {} set synchronous_commit = {default}", world.queue)).await;
+        let _sidecar = world.replica().await;
+        world.publish(numbered(n..n + 1)).await;
+        world.until_stored(n + 1).await;
+    }
+    assert_eq!(world.db.column::<String>("table seen").await, ["on", "remote_apply"]);
+}

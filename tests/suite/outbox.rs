@@ -1,0 +1,313 @@
+//! From the outbox to the broker.
+
+use crate::support::*;
+use rustix::process::Signal;
+use std::collections::{HashMap, HashSet};
+
+const EMPTY: &str = "not exists (select from postbox.outbox)";
+
+/// Rows numbered by their message id. `key` and `routing_key` are SQL over `n`.
+async fn fill(db: &Db, ids: std::ops::Range<usize>, key: &str, routing_key: &str) {
+    db.run(&format!(
+        "insert into postbox.outbox (outbox, payload, message_id, ordering_key, routing_key)
+         select 'events', '{{}}', n, {key}, {routing_key} from generate_series({}, {}) n",
+        ids.start,
+        ids.end - 1
+    ))
+    .await;
+}
+
+/// Empties the queue, and checks that each message's first copy came in its key's order. The key is `n % keys`.
+async fn assert_first_copies_in_order(world: &World, ids: Vec<String>, count: usize, keys: usize) {
+    let rest = world.amqp.left_in(&world.queue).await as usize;
+    let (mut seen, mut last) = (HashSet::new(), HashMap::new());
+    for id in ids.into_iter().chain(world.amqp.receive_ids(&world.queue, rest).await) {
+        let n: usize = id.parse().unwrap();
+        if seen.insert(n) {
+            assert!(last.insert(n % keys, n).is_none_or(|before| before < n), "{n} came late");
+        }
+    }
+    assert_eq!(seen.len(), count);
+}
+
+#[tokio::test]
+async fn only_committed_sends_are_published_even_if_they_commit_late() {
+    let world = World::new().await;
+    let _sidecar = world.start_outbox("").await;
+    let late = world.connect().await;
+    late.run("begin; select postbox.send('events', '{}', message_id => 'late', ordering_key => 'k')").await;
+    world.db.run("begin; select postbox.send('events', '{}', message_id => 'rolled back'); rollback").await;
+    // Enough rounds for the relay to move its bookmark, if it wrongly could.
+    for n in 0..15 {
+        fill(&world.db, n..n + 1, "null", "null").await;
+        assert_eq!(world.amqp.receive_ids(&world.queue, 1).await, [n.to_string()]);
+        world.db.until(EMPTY).await;
+    }
+    late.run("commit; select postbox.send('events', '{}', message_id => 'after', ordering_key => 'k')").await;
+    assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["late", "after"]);
+    world.db.until(EMPTY).await;
+    assert_eq!(world.amqp.left_in(&world.queue).await, 0);
+}
+
+#[tokio::test]
+async fn exactly_the_unroutable_rows_remain() {
+    let world = World::new().await;
+    let sidecar = world.start_outbox("retry = { max_attempts = 2, first = '100ms' }").await;
+    fill(&world.db, 0..20_000, "null", "case when n % 10 = 3 then 'nowhere' end").await;
+    world.db.until("(select count(*) = 2000 and bool_and(state = 'dead') from postbox.outbox)").await;
+    let explained = "postbox.outbox_messages where message_id::int % 10 = 3 and attempts = 2 and reason like '312 NO_ROUTE%`nowhere`'";
+    assert_eq!(world.db.count(explained).await, 2000);
+    assert_eq!(world.amqp.left_in(&world.queue).await, 18_000);
+    let arrived: HashSet<_> = world.amqp.receive_ids(&world.queue, 18_000).await.into_iter().collect();
+    assert_eq!(arrived, (0..20_000).filter(|n| n % 10 != 3).map(|n| n.to_string()).collect());
+    for (outcome, count) in [("published", 18_000.0), ("returned", 4000.0), ("retried", 2000.0), ("\"dead", 2000.0)] {
+        assert_eq!(sidecar.metric(&["outbox_messages_total", outcome]).await, Some(count));
+    }
+}
+
+#[tokio::test]
+async fn a_return_is_not_confused_with_another_row_of_the_same_message_id() {
+    let world = World::new().await;
+    let _sidecar = world.start_outbox("retry.max_attempts = 1").await;
+    world
+        .db
+        .run(
+            "insert into postbox.outbox (outbox, payload, message_id, routing_key)
+                  select 'events', n, n / 4, case when n % 2 = 1 then 'nowhere' end from generate_series(0, 399) n",
+        )
+        .await;
+    world.db.until("(select bool_and(state = 'dead') from postbox.outbox)").await;
+    assert_eq!(
+        [world.db.count("postbox.outbox").await, world.db.count("postbox.outbox where routing_key = 'nowhere'").await],
+        [200; 2]
+    );
+    assert_eq!(world.amqp.left_in(&world.queue).await, 200);
+}
+
+#[tokio::test]
+async fn a_kill_between_confirm_and_delete_repeats_the_id_and_an_inbox_applies_it_once() {
+    let (sender, receiver) = (World::new().await, World::new().await);
+    let downstream = receiver.start_inbox("").await;
+    sender.configure(&format!("[outbox.events]\nrouting_key = '{}'", receiver.queue));
+    let mut doomed = sender.launch(&[("POSTBOX_FAILPOINT", "before_delete=kill")]).await;
+    doomed.until_healthy().await;
+    let id: String = sender.db.value("select postbox.send('events', '{}')").await;
+    doomed.exited().await;
+    assert_eq!(receiver.db.handle().await.message_id, id);
+    assert_eq!(sender.db.count("postbox.outbox").await, 1);
+
+    let _successor = sender.replica().await;
+    downstream.until_metric(&["duplicate"], 1).await;
+    sender.db.until(EMPTY).await;
+    assert!(receiver.db.claim_now(1).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_row_stays_until_the_broker_has_confirmed_it() {
+    let mut world = World::new().await;
+    let proxy = Proxy::to(&world.amqp_url).await;
+    world.amqp_url = proxy.url.clone();
+    let sidecar = world.start_outbox("").await;
+    proxy.set(Flow::BlackHole);
+    fill(&world.db, 0..10, "null", "null").await;
+    sidecar.until_state("publisher", "failing").await;
+    assert_eq!(world.db.count("postbox.outbox where attempts = 0").await, 10);
+    proxy.set(Flow::Open);
+    assert_eq!(world.amqp.receive(&world.queue, 10).await.len(), 10);
+}
+
+#[tokio::test]
+async fn order_holds_through_nacks_from_a_full_queue() {
+    let world = World::new().await;
+    world.amqp.declare(&world.queue, &[("x-max-length", "20"), ("x-overflow", "reject-publish")]).await;
+    let sidecar = world.start(&outbox("retry = { max_attempts = 10000, first = '5ms', max = '20ms' }")).await;
+    fill(&world.db, 0..600, "n % 5", "null").await;
+    let mut ids = Vec::new();
+    until("all have arrived", async || {
+        for _ in 0..30 {
+            let got = world
+                .amqp
+                .channel
+                .basic_get(world.queue.as_str().into(), lapin::options::BasicGetOptions { no_ack: true })
+                .await;
+            ids.extend(got.unwrap().map(|got| got.delivery.properties.message_id().as_ref().unwrap().to_string()));
+        }
+        ids.len() >= 600
+    })
+    .await;
+    assert!(sidecar.metric(&["nacked"]).await > Some(10.0));
+    assert_first_copies_in_order(&world, ids, 600, 5).await;
+}
+
+#[tokio::test]
+async fn order_holds_through_takeovers_after_a_stop_a_kill_and_a_freeze() {
+    let world = World::new().await;
+    let mut active = world.start_outbox("[shutdown]\ndrain = '0s'").await;
+    for (round, signal) in [Signal::TERM, Signal::KILL, Signal::STOP].into_iter().enumerate() {
+        let standby = world.replica().await;
+        assert_eq!(standby.state_of("events").await, "standby: ");
+        fill(&world.db, round * 3000..(round + 1) * 3000, "n % 8", "null").await;
+        world.db.until("(select count(*) < 2900 from postbox.outbox)").await;
+        active.signal(signal);
+        standby.until_state("events", "active").await;
+        assert!(standby.metric(&["published"]).await > Some(0.0), "the signal came too late to test anything");
+        if signal == Signal::STOP {
+            active.signal(Signal::CONT);
+            active.until_state("events", "standby").await;
+        }
+        world.db.until(EMPTY).await;
+        if signal == Signal::TERM {
+            assert_eq!(world.amqp.left_in(&world.queue).await, 3000, "a clean stop repeats nothing");
+        }
+        active = standby;
+    }
+    assert_first_copies_in_order(&world, Vec::new(), 9000, 8).await;
+}
+
+#[tokio::test]
+async fn a_bad_row_holds_back_only_its_own_key_however_many_wait_behind_it() {
+    let world = World::new().await;
+    let sidecar = world.start_outbox("retry.max_attempts = 1").await;
+    fill(&world.db, 0..20_000, "'stuck'", "case when n = 0 then 'nowhere' end").await;
+    world.db.run("select postbox.send('events', '{}', message_id => 'other key', ordering_key => 'free');
+                  select postbox.send('events', '{}', message_id => 'other tenant', ordering_key => 'stuck', tenant => 'b')").await;
+    assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["other key", "other tenant"]);
+    sidecar.until_metric(&["outbox_held_keys"], 1).await;
+    assert_eq!(world.amqp.left_in(&world.queue).await, 0);
+
+    world.cli(&["discard", "0"]).expect(0, &["Discarded 1 message"]);
+    assert_eq!(world.amqp.receive_ids(&world.queue, 300).await, (1..=300).map(|n| n.to_string()).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn an_oversize_body_oversize_headers_and_a_bad_cc_kill_only_their_own_rows() {
+    let broker = Server::new("rabbitmq").start_with("max_message_size = 100000").await;
+    let world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
+    let _sidecar = world.start_outbox("").await;
+    let copy = format!("{}.copy", world.queue);
+    world.amqp.declare(&copy, &[]).await;
+    world.db.run("begin").await;
+    for (round, bad) in [
+        "message_id => 'body', payload => repeat('x', 200000)",
+        "message_id => 'large body', payload => repeat('x', 3000000)",
+        "message_id => 'headers', payload => '', headers => jsonb_build_object('a', repeat('x', 200000))",
+        "message_id => 'cc', payload => '', headers => '{\"CC\": \"not an array\"}'",
+        &format!("message_id => 'good cc', payload => '', headers => '{{\"CC\": [\"{copy}\"]}}'"),
+    ]
+    .iter()
+    .enumerate()
+    {
+        fill(&world.db, round * 50..(round + 1) * 50, "null", "null").await;
+        world.db.run(&format!("select postbox.send('events', content_type => 'text/plain', {bad})")).await;
+    }
+    world.db.run("commit").await;
+    world.db.until("(select bool_and(state = 'dead') from postbox.outbox)").await;
+
+    let dead = world.json(&["list", "dead"]);
+    let expected = [
+        ("body", "larger than"),
+        ("large body", "larger than"),
+        ("headers", "frame has room"),
+        ("cc", "must be an array"),
+    ];
+    assert_eq!(dead.len(), expected.len());
+    for (row, (id, phrase)) in dead.iter().zip(expected) {
+        assert!(row["message_id"] == id && row["reason"].as_str().unwrap().contains(phrase), "{row}");
+    }
+    let count = world.amqp.left_in(&world.queue).await as usize;
+    assert_eq!(world.amqp.receive_ids(&world.queue, count).await.into_iter().collect::<HashSet<_>>().len(), 251);
+    assert_eq!(world.amqp.receive_ids(&copy, 1).await, ["good cc"]);
+}
+
+#[tokio::test]
+async fn a_missing_exchange_costs_no_attempts() {
+    let world = World::new().await;
+    world.amqp.declare(&world.queue, &[]).await;
+    world.amqp.bind(&world.queue, "#", &world.queue).await;
+    let sidecar = world.start(&outbox("exchange = '{q}'\nretry = { max_attempts = 1 }")).await;
+    world.amqp.channel.exchange_delete(world.queue.as_str().into(), Default::default()).await.unwrap();
+    fill(&world.db, 0..10, "n % 2", "null").await;
+    sidecar.until_state("events", "does not exist").await;
+    assert_eq!(world.db.count("postbox.outbox where attempts = 0").await, 10);
+
+    // Paused, so that it cannot publish between the declaration and the binding.
+    world.cli(&["pause", "events"]).expect(0, &[]);
+    sidecar.until_state("events", "paused").await;
+    world.amqp.bind(&world.queue, "#", &world.queue).await;
+    world.cli(&["resume", "events"]).expect(0, &[]);
+    world.db.until(EMPTY).await;
+    assert_first_copies_in_order(&world, Vec::new(), 10, 2).await;
+}
+
+#[tokio::test]
+async fn under_a_memory_alarm_inboxes_drain_and_the_outbox_resumes_by_itself() {
+    let broker = Server::new("rabbitmq").start_with("").await;
+    let world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
+    let events = format!("{}.events", world.queue);
+    world.amqp.declare(&events, &[]).await;
+    let sidecar = world
+        .start(&(inbox("prefetch = 10") + "[outbox.events]\nrouting_key = '{q}.events'\nretry.max_attempts = 1"))
+        .await;
+    world.cli(&["pause", "orders"]).expect(0, &[]);
+    sidecar.until_state("orders", "paused").await;
+    world.publish((0..500).map(|n| message(n, "{}"))).await;
+
+    broker.run("ctl", &["set_vm_memory_high_watermark", "0.0001"]).await;
+    let mut sent = 0;
+    until("the broker blocks the publisher", async || {
+        fill(&world.db, sent..sent + 1, "null", "null").await;
+        sent += 1;
+        sidecar.state_of("publisher").await.contains("blocked")
+    })
+    .await;
+    world.cli(&["resume", "orders"]).expect(0, &[]);
+    world.until_stored(500).await;
+    assert!(world.db.count("postbox.outbox").await > 0);
+    assert_eq!(sidecar.get("/livez").await.status, 200);
+
+    broker.run("ctl", &["set_vm_memory_high_watermark", "0.6"]).await;
+    world.db.until(EMPTY).await;
+    assert_eq!(world.amqp.left_in(&events).await as usize, sent);
+    sidecar.until_healthy().await;
+}
+
+#[tokio::test]
+async fn sigterm_drains_the_outbox_but_not_for_ever() {
+    let mut world = World::new().await;
+    let proxy = Proxy::to(&world.amqp_url).await;
+    world.amqp_url = proxy.url.clone();
+    let sidecar = world.start_outbox("[shutdown]\ndrain = '50s'").await;
+    fill(&world.db, 0..5000, "null", "null").await;
+    sidecar.stop().await;
+    assert_eq!((world.db.count("postbox.outbox").await, world.amqp.left_in(&world.queue).await), (0, 5000));
+
+    let sidecar = world.start_outbox("[shutdown]\ndrain = '200ms'").await;
+    proxy.set(Flow::BlackHole);
+    fill(&world.db, 0..10, "null", "null").await;
+    sidecar.stop().await;
+    assert_eq!(world.db.count("postbox.outbox where attempts = 0").await, 10);
+}
+
+#[tokio::test]
+async fn rows_that_no_sidecar_serves_are_visible() {
+    let world = World::new().await;
+    world.start_outbox("").await.stop().await;
+    fill(&world.db, 0..3, "null", "null").await;
+    let other = world.start_inbox("").await;
+    other.until_metric(&["postbox_unserved_messages"], 3).await;
+    world.cli(&["status"]).expect(0, &["no sidecar serves it"]);
+    world.cli(&["check"]).expect(0, &["has 3 messages and no sidecar"]);
+}
+
+#[tokio::test]
+async fn ids_that_start_over_are_published() {
+    let world = World::new().await;
+    let sidecar = world.start_outbox("").await;
+    for round in 1..=10 {
+        fill(&world.db, 0..100, "null", "null").await;
+        sidecar.until_metric(&["published"], round * 100).await;
+        world.db.until(EMPTY).await;
+    }
+    world.db.run("truncate postbox.outbox restart identity; select postbox.send('events', '{}')").await;
+    sidecar.until_metric(&["published"], 1001).await;
+}

@@ -1,0 +1,76 @@
+//! What pruning removes, and what it never does.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn pruning_removes_only_what_has_been_finished_for_long_enough() {
+    let world = World::new().await;
+    let sidecar = world
+        .start_inbox("ordering_key = 'header:key'\nkeep_payloads = '1h'\nkeep_ids = '1d'\nretry.first = '1h'")
+        .await;
+    let keyed = |id: &str, key: &str| message(id, "{}").header("key", key);
+    let pass = async |time: &str| {
+        world.db.until("not exists (select from postbox.outcomes)").await;
+        world.db.run(&format!("update postbox.finished set since = since - interval '{time}'")).await;
+    };
+    world
+        .publish([
+            keyed("old", "1"),
+            keyed("dead", "2"),
+            keyed("held", "2"),
+            keyed("waiting", "3"),
+            keyed("young", "4"),
+            message("", "{}"),
+        ])
+        .await;
+    world.until_stored(5).await;
+    // How long ago a message arrived is beside the point.
+    world.db.run("update postbox.messages set received_at = now() - interval '1 year'").await;
+    world.db.handle().await;
+    world.db.kill_next("needs a person").await;
+    let claim = world.db.claim().await;
+    world.db.run("rollback").await;
+    world.db.report("fail", &claim, "'later'").await;
+    pass("2h").await;
+    world
+        .db
+        .until("(select payload is null and headers is null from postbox.inbox_messages where message_id = 'old')")
+        .await;
+
+    world.publish([keyed("old", "1"), Message { body: b"other".into(), ..keyed("old", "1") }]).await;
+    sidecar.until_metric(&["quarantined_total", "conflict"], 1).await;
+    assert_eq!(sidecar.metric(&["duplicate"]).await, Some(1.0));
+    world.db.handle().await;
+    world.publish([keyed("ready", "5")]).await;
+    world.until_stored(6).await;
+    pass("23h").await;
+    world.db.until("(select count(*) = 5 and count(payload) = 4 from postbox.inbox_messages)").await;
+    let left = world
+        .db
+        .column::<String>("select message_id || ' ' || (payload is not null) from postbox.inbox_messages order by id")
+        .await;
+    assert_eq!(left, ["dead true", "held true", "waiting true", "young false", "ready true"]);
+    assert_eq!(world.db.count("postbox.quarantined_messages").await, 2);
+
+    // A replay after keep_ids runs again.
+    world.publish([keyed("old", "1")]).await;
+    world.until_stored(6).await;
+}
+
+#[tokio::test]
+async fn retention_starts_when_the_claim_commits() {
+    let world = World::new().await;
+    let _sidecar = world.start_inbox("keep_ids = '2s'").await;
+    world.publish([message("slow", "{}"), message("quick", "{}")]).await;
+    world.until_stored(2).await;
+    let worker = world.connect().await;
+    let slow = worker.claim().await;
+    world.db.handle().await;
+    world.until_stored(1).await;
+
+    let committed: String =
+        worker.value(&format!("select postbox.complete({}); select clock_timestamp()::text; commit", slow.id)).await;
+    world.until_stored(0).await;
+    assert!(world.db.value::<bool>(&format!("select now() - '{committed}' >= interval '2s'")).await);
+    world.db.until("not exists (select from postbox.finished)").await;
+}

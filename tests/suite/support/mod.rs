@@ -1,0 +1,183 @@
+//! A test's own database, queue and sidecars, on the servers that `scripts/with-servers` has started.
+
+mod amqp;
+mod proxy;
+mod server;
+mod sidecar;
+mod sql;
+
+pub use amqp::{Amqp, Message, message};
+pub use proxy::{Flow, Proxy};
+pub use server::Server;
+pub use sidecar::{Response, Sidecar, request};
+pub use sql::{Claim, Db};
+
+use std::{
+    path::PathBuf,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+use url::Url;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_postbox");
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn setting(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests with scripts/test"))
+}
+
+/// Waits for a condition, and fails the test if it does not come.
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds().await {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub struct World {
+    /// Unique. It names the database and the inbox's queue, and replaces `{q}` in a config.
+    pub queue: String,
+    pub dir: PathBuf,
+    pub db: Db,
+    pub amqp: Amqp,
+    /// What the next config says. A test may point them at a proxy, or at another role.
+    pub database_url: String,
+    pub amqp_url: String,
+}
+
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl World {
+    pub async fn new() -> Self {
+        Self::on(&setting("POSTBOX_TEST_DATABASE_URL"), &setting("POSTBOX_TEST_AMQP_URL")).await
+    }
+
+    pub async fn on(server_url: &str, amqp_url: &str) -> Self {
+        let queue = format!("t{:012x}", fastrand::u64(..1 << 48));
+        Db::connect(server_url).await.run(&format!("create database {queue}")).await;
+        let mut url = Url::parse(server_url).unwrap();
+        url.set_path(&queue);
+        let dir = PathBuf::from(setting("POSTBOX_TEST_DIR")).join(&queue);
+        std::fs::create_dir(&dir).unwrap();
+        let (db, amqp) = (Db::connect(url.as_str()).await, Amqp::connect(amqp_url).await);
+        Self { queue, dir, db, amqp, database_url: url.into(), amqp_url: amqp_url.into() }
+    }
+
+    /// Another connection, as the database's owner.
+    pub async fn connect(&self) -> Db {
+        Db::connect(&self.db.url).await
+    }
+
+    pub fn config_path(&self) -> PathBuf {
+        self.dir.join("postbox.toml")
+    }
+
+    /// Writes the config that commands and the next sidecar use. The sections may use `[database]`, `[broker]`,
+    /// `[http]` and `[admin]` to add keys.
+    pub fn configure(&self, sections: &str) {
+        let mut text = sections.replace("{q}", &self.queue);
+        for (section, line) in [
+            ("[database]", format!("url = {:?}", self.database_url)),
+            ("[broker]", format!("url = {:?}", self.amqp_url)),
+            ("[http]", "listen = '127.0.0.1:0'".into()),
+            ("[admin]", "listen = '127.0.0.1:0'".into()),
+        ] {
+            match text.split_once(section) {
+                Some((_, rest)) if rest.trim_start().starts_with(&line[..3]) => {}
+                Some(_) => text = text.replacen(section, &format!("{section}\n{line}"), 1),
+                None => text += &format!("\n{section}\n{line}\n"),
+            }
+        }
+        std::fs::write(self.config_path(), text).unwrap();
+    }
+
+    /// Starts a sidecar without waiting for it to be healthy.
+    pub async fn launch(&self, environment: &[(&str, &str)]) -> Sidecar {
+        Sidecar::launch(self.command().envs(environment.iter().copied())).await
+    }
+
+    /// Starts one more sidecar with the last config.
+    pub async fn replica(&self) -> Sidecar {
+        let sidecar = self.launch(&[]).await;
+        sidecar.until_healthy().await;
+        sidecar
+    }
+
+    pub async fn start(&self, sections: &str) -> Sidecar {
+        self.configure(sections);
+        self.replica().await
+    }
+
+    /// The inbox `orders`, on a quorum queue, with these settings.
+    pub async fn start_inbox(&self, settings: &str) -> Sidecar {
+        self.start(&inbox(settings)).await
+    }
+
+    /// The outbox `events`, which publishes to a quorum queue, with these settings.
+    pub async fn start_outbox(&self, settings: &str) -> Sidecar {
+        self.amqp.declare(&self.queue, &[("x-queue-type", "quorum")]).await;
+        self.start(&outbox(settings)).await
+    }
+
+    pub async fn publish(&self, messages: impl IntoIterator<Item = Message>) {
+        self.amqp.publish("", &self.queue, messages).await;
+    }
+
+    /// Waits until the inbox has stored this many events.
+    pub async fn until_stored(&self, count: usize) {
+        self.db.until(&format!("(select count(*) from postbox.inbox_messages) = {count}")).await;
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(BINARY);
+        command.env_clear().env("POSTBOX_CONFIG", self.config_path()).env("USER", "oncall").stdin(Stdio::null());
+        command
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Ran {
+        Ran::from(self.command().args(arguments))
+    }
+
+    /// A command that has to succeed, with `--json`.
+    pub fn json(&self, arguments: &[&str]) -> Vec<serde_json::Value> {
+        let ran = Ran::from(self.command().args(arguments).arg("--json"));
+        assert_eq!(ran.code, 0, "postbox {arguments:?}: {}{}", ran.stdout, ran.stderr);
+        ran.lines()
+    }
+}
+
+pub fn inbox(settings: &str) -> String {
+    format!("[inbox.orders]\nqueue = '{{q}}'\ndeclare = {{}}\n{settings}\n")
+}
+
+pub fn outbox(settings: &str) -> String {
+    format!("[outbox.events]\nrouting_key = '{{q}}'\n{settings}\n")
+}
+
+impl From<&mut Command> for Ran {
+    fn from(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code().unwrap_or(-1), stdout, stderr }
+    }
+}
+
+impl Ran {
+    pub fn lines(&self) -> Vec<serde_json::Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Asserts the exit code, and that the output has each of the phrases.
+    #[track_caller]
+    pub fn expect(&self, code: i32, phrases: &[&str]) -> &Self {
+        let output = format!("{}{}", self.stdout, self.stderr);
+        assert_eq!(self.code, code, "{output}");
+        phrases.iter().for_each(|phrase| assert!(output.contains(phrase), "no {phrase:?} in:\n{output}"));
+        self
+    }
+}

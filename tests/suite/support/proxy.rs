@@ -1,0 +1,121 @@
+//! A TCP proxy on loopback that can misbehave.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream, tcp},
+    sync::{mpsc, watch},
+    task::JoinHandle,
+    time::Instant,
+};
+use url::Url;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Flow {
+    Open,
+    /// Each way.
+    Delayed(Duration),
+    /// Ends every connection, and refuses new ones.
+    Cut,
+    /// Connections stay open and carry nothing, ever again.
+    BlackHole,
+}
+
+pub struct Proxy {
+    /// The target's URL, with the proxy's port.
+    pub url: String,
+    flow: watch::Sender<Flow>,
+    lose_commit: Arc<AtomicBool>,
+    listener: JoinHandle<()>,
+}
+
+impl Proxy {
+    pub async fn to(target: &str) -> Self {
+        let (mut url, listener) = (Url::parse(target).unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let port = url.port().unwrap();
+        url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+        let ((flow, flows), lose_commit) = (watch::channel(Flow::Open), Arc::new(AtomicBool::new(false)));
+        let lose = lose_commit.clone();
+        let listener = tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(carry(client, port, flows.clone(), lose.clone()));
+            }
+        });
+        Self { url: url.into(), flow, lose_commit, listener }
+    }
+
+    pub fn set(&self, flow: Flow) {
+        self.flow.send_replace(flow);
+    }
+
+    /// Passes on the next bare COMMIT, and ends that connection instead of passing on the answer.
+    pub fn lose_next_commit_answer(&self) {
+        self.lose_commit.store(true, Relaxed);
+    }
+
+    pub fn has_lost_it(&self) -> bool {
+        !self.lose_commit.load(Relaxed)
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.listener.abort();
+    }
+}
+
+async fn carry(mut client: TcpStream, port: u16, mut flows: watch::Receiver<Flow>, lose_commit: Arc<AtomicBool>) {
+    let Ok(mut server) = TcpStream::connect(("127.0.0.1", port)).await else { return };
+    [&client, &server].iter().for_each(|socket| socket.set_nodelay(true).unwrap());
+    let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
+    let (current, doomed) = (flows.clone(), AtomicBool::new(false));
+    let upward = |bytes: &[u8]| {
+        doomed.fetch_or(bytes == b"Q\0\0\0\x0bcommit\0" && lose_commit.swap(false, Relaxed), Relaxed);
+        true
+    };
+    let is_black_hole = tokio::select! {
+        biased;
+        flow = flows.wait_for(|flow| matches!(flow, Flow::Cut | Flow::BlackHole)) => flow.is_ok_and(|flow| *flow == Flow::BlackHole),
+        () = pump(from_client, to_server, &current, upward) => false,
+        () = pump(from_server, to_client, &current, |_| !doomed.load(Relaxed)) => false,
+    };
+    if is_black_hole {
+        let _ = flows.wait_for(|flow| *flow == Flow::Cut).await;
+    }
+}
+
+async fn pump(
+    mut from: tcp::ReadHalf<'_>,
+    mut to: tcp::WriteHalf<'_>,
+    flow: &watch::Receiver<Flow>,
+    passes: impl Fn(&[u8]) -> bool,
+) {
+    let (sender, mut on_the_way) = mpsc::channel::<(Instant, Vec<u8>)>(256);
+    let read = async move {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(count @ 1..) = from.read(&mut buffer).await {
+            let delay = if let Flow::Delayed(delay) = *flow.borrow() { delay } else { Duration::ZERO };
+            if !passes(&buffer[..count]) || sender.send((Instant::now() + delay, buffer[..count].into())).await.is_err()
+            {
+                break;
+            }
+        }
+    };
+    let write = async move {
+        while let Some((at, bytes)) = on_the_way.recv().await {
+            if at > Instant::now() {
+                tokio::time::sleep_until(at).await;
+            }
+            if to.write_all(&bytes).await.is_err() {
+                break;
+            }
+        }
+    };
+    tokio::join!(read, write);
+}
