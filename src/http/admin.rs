@@ -129,6 +129,8 @@ struct ChangeRequest {
     dry_run: bool,
     #[serde(default)]
     as_new: bool,
+    /// The count that the person agreed to.
+    at_most: Option<u64>,
     actor: Option<String>,
 }
 
@@ -158,6 +160,10 @@ async fn change(
         let plan = operator.plan(request.action, &request.wanted.selection()?).await?;
         if request.dry_run {
             return Ok(Tally { matched: plan.total(), ..Tally::default() });
+        }
+        if let Some(agreed) = request.at_most.filter(|agreed| plan.total() > *agreed) {
+            let now = plan.total();
+            return Err(Error::NeedsOperator(format!("{now} messages match now, not {agreed}, so none was changed")));
         }
         operator.carry_out(&plan, Change { actor: &actor, conflicts_as_new: request.as_new }, |_| ()).await
     });
