@@ -148,7 +148,9 @@ fn read_named<T>(mut section: Table, read: fn(&str, &mut Table) -> T) -> Vec<Arc
 
 /// A relative path starts from the config file's directory.
 fn read_path(item: &Item, dir: &Path) -> Option<PathBuf> {
-    item.string().map(|path| dir.join(path))
+    // Errors name the path, so a URL with its password must not pass for one.
+    let path = Some(item.string()?).filter(|path| !path.contains("://"));
+    path.or_else(|| item.refuse("expected the path of a file, not a URL")).map(|path| dir.join(path))
 }
 
 /// `KEY`, which may be a list, or `KEY_file`.

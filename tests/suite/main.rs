@@ -2,11 +2,19 @@
 
 mod support;
 
+mod access;
 mod bodies;
+mod check;
 mod claims;
+mod commands;
+mod config;
+mod http;
 mod identity;
 mod intake;
 mod ordering;
+mod outages;
 mod outbox;
 mod retention;
+mod schema;
 mod send;
+mod tls;

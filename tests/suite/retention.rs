@@ -69,7 +69,7 @@ async fn retention_starts_when_the_claim_commits() {
     world.until_stored(1).await;
 
     let committed: String =
-        worker.value(&format!("select postbox.complete({}); select clock_timestamp()::text; commit", slow.id)).await;
+        worker.value(&format!("select clock_timestamp()::text, postbox.complete({}); commit", slow.id)).await;
     world.until_stored(0).await;
     assert!(world.db.value::<bool>(&format!("select now() - '{committed}' >= interval '2s'")).await);
     world.db.until("not exists (select from postbox.finished)").await;

@@ -13,16 +13,20 @@ begin
   if known.recheck_at > started then
     start := known;
   end if;
-  select (select u.turn from postbox.unfinished u
-          where u.inbox_id = box and u.state = 'ready' and u.turn > coalesce(start.ready_turn, 0)
-          order by u.turn limit 1),
-         (select u.due_at from postbox.unfinished u
-          where u.inbox_id = box and u.state = 'waiting' and u.due_at >= coalesce(start.due_at, '-infinity')
-          order by u.due_at limit 1),
-         (select v.turn from postbox.vacated v
-          where v.inbox_id = box and v.turn > coalesce(start.vacated_turn, 0) order by v.turn limit 1)
-  into ready_turn, due_at, vacated_turn;
-  took := clock_timestamp() - started;
+  for look in 1..2 loop  -- one slow look may only mean a busy machine
+    started := clock_timestamp();
+    select (select u.turn from postbox.unfinished u
+            where u.inbox_id = box and u.state = 'ready' and u.turn > coalesce(start.ready_turn, 0)
+            order by u.turn limit 1),
+           (select u.due_at from postbox.unfinished u
+            where u.inbox_id = box and u.state = 'waiting' and u.due_at >= coalesce(start.due_at, '-infinity')
+            order by u.due_at limit 1),
+           (select v.turn from postbox.vacated v
+            where v.inbox_id = box and v.turn > coalesce(start.vacated_turn, 0) order by v.turn limit 1)
+    into ready_turn, due_at, vacated_turn;
+    took := clock_timestamp() - started;
+    exit when start.at is not null or known.at is not null or took < interval '1 millisecond';
+  end loop;
 
   if start.at is null and took < interval '1 millisecond' then
     if known.at is not null then
@@ -34,7 +38,7 @@ begin
     insert into postbox.floors
     select box, started, least(ready_turn - 1, coalesce(known.last_turn, 0)),
            least(vacated_turn - 1, coalesce(known.last_turn, 0)), least(due_at, coalesce(known.at, '-infinity')),
-           t.last_value, coalesce(start.recheck_at, started + 50 * took)
+           t.last_value - 1, coalesce(start.recheck_at, started + 50 * took)
     from postbox.turns t;
   end if;
 end $$;
