@@ -27,7 +27,7 @@ export function actionTable(audits) {
     ["Action", "short", (audit) => audit.action],
     ["Message id", "id", link],
     ["Tenant", "name", (audit) => audit.tenant && shortened(audit.tenant, 80)],
-    ["Where", "name", (audit) => `${place(audit)}${audit.side === "quarantine" ? ", quarantine" : ""}`],
+    ["Where", "place", (audit) => `${place(audit)}${audit.side === "quarantine" ? ", quarantine" : ""}`],
     ["Who", "name", (audit) => [audit.actor, h("span.muted", {}, ` as ${audit.role}`)]],
   ]);
 }

@@ -10,6 +10,8 @@ const KEPT_SECONDS = 300;
 const MIN_SHOWN_SECONDS = 20;
 /** Totals move in steps, so a rate is taken over at least this long, once there is that much to go by. */
 const RATE_SECONDS = 3.5;
+/** A chart is at least this tall, so that the ripple of a healthy queue looks flat. */
+const MIN_SCALE = { rate: 1, backlog: 50, age: 10 };
 const [WIDTH, HEIGHT] = [120, 32];
 
 /** @type {Map<string, Sample[]>} */
@@ -33,7 +35,7 @@ export function remember(boxes) {
 }
 
 /**
- * The latest value, over a chart that runs from zero to the peak.
+ * The latest value, over a chart that starts at zero.
  * @param {Status} box
  * @param {"rate" | "backlog" | "age"} measure
  * @param {string} label
@@ -45,7 +47,8 @@ export function chart(box, measure, label, format) {
   const [end, peak] = [last?.at ?? 0, Math.max(0, ...points.map((point) => point.value))];
   const seconds = end - (first?.at ?? 0);
   const x = (/** @type {number} */ at) => (WIDTH * (1 - (end - at) / Math.max(seconds, MIN_SHOWN_SECONDS))).toFixed(1);
-  const y = (/** @type {number} */ value) => (HEIGHT - 1 - (value / (peak || 1)) * (HEIGHT - 4)).toFixed(1);
+  const scale = Math.max(peak, MIN_SCALE[measure]);
+  const y = (/** @type {number} */ value) => (HEIGHT - 1 - (value / scale) * (HEIGHT - 4)).toFixed(1);
   const line = points.map(({ at, value }) => `${x(at)},${y(value)}`).join(" ");
   const summary = `${label}: at most ${format(peak)} in the last ${duration(seconds)}`;
   return h(

@@ -9,12 +9,16 @@ import { counted, number } from "./text.js";
 
 /** @import { Group, View } from "./shapes.js" */
 
+/** The most that the API returns. */
+const MAX_GROUPS = 200;
+
 /** @type {View} */
 export async function problems(_query, boxes, signal) {
   const groups = await api.groups(signal);
   const total = boxes.reduce((sum, box) => sum + box.dead + box.quarantined, 0);
   const unlisted = total - groups.reduce((sum, group) => sum + group.count, 0);
-  const rest = unlisted > 0 ? ` Another ${counted(unlisted, "message")} can be reached from the overview.` : "";
+  const isCut = groups.length >= MAX_GROUPS && unlisted > 0;
+  const rest = isCut ? ` Another ${counted(unlisted, "message")} can be reached from the overview.` : "";
   return [
     heading("Dead and quarantined"),
     h("p.lead", {}, `Grouped by the first line of the error, with # for each digit, largest first.${rest}`),
@@ -43,7 +47,7 @@ export function groupTable(groups) {
     ["Count", "number", (group) => number(group.count)],
     ["State", "short", (group) => badge(group.side === "quarantine" ? "quarantined" : "dead")],
     ["Error", "error", (group) => h("a", { href: href("list", wanted(group)) }, groupName(group.reason))],
-    ["Where", "name", place],
+    ["Where", "place", place],
     ["Latest", "short", (group) => moment(group.last_at)],
     ["Change", "change", buttons],
   ]);

@@ -19,7 +19,7 @@ const NOT_FOUND =
 
 /** @type {Record<string, string>} */
 const QUARANTINE = {
-  conflict: "An event with the same identity and other content was accepted first.",
+  conflict: "It is kept from the application. It enters only if it is admitted as a new event.",
   missing_identity: "It lacks an id or a key that the config asks for. Fix the selectors, then retry.",
   invalid_identity: "A part of its identity is too long, or is not text.",
   forbidden_tenant: "Its sender may not send for this tenant.",
@@ -38,8 +38,10 @@ export async function message({ side, id, message_id }, boxes, signal) {
   }
   const title = trace.stories.at(0)?.message_id ?? message_id;
   const others = isEnough && title && h("a", { href: href("message", { message_id: title }) }, "All with this id");
+  const places = new Set(trace.stories.map((story) => `${story.state} in ${place(story)}`));
   const parts = [
     heading(title ? h("code", {}, shortened(title, 120)) : "A message without an id", others),
+    trace.stories.length > 1 && h("p.lead", {}, `${trace.stories.length} messages: ${[...places].join("; ")}.`),
     trace.more && h("p.lead", {}, "More messages have this id. postbox show narrows them down by name or tenant."),
     trace.stories.length === 0 && empty("Not found", NOT_FOUND),
     ...trace.stories.map((story) => article(story, boxes)),

@@ -12,6 +12,7 @@ import { counted, duration, number } from "./text.js";
 /** @import { Status, View } from "./shapes.js" */
 
 const LATE_SECONDS = 30;
+const TREND_SAMPLES = 15;
 const SHOWN_GROUPS = 5;
 
 /** @type {View} */
@@ -37,9 +38,6 @@ export async function overview(_query, boxes, signal) {
 function findings(box) {
   const isInbox = box.side === "inbox";
   const isLate = !box.paused && (box.oldest_due_seconds ?? 0) > LATE_SECONDS;
-  const rate = samplesOf(box).at(-1)?.rate ?? null;
-  const idle = isInbox ? "Messages are due, but none is completed: check the workers." : "None is being published.";
-  const slow = rate ? `At this rate the backlog is ${duration(box.pending / rate)} of work.` : "Messages are overdue.";
   const stopped = isInbox ? "nothing is taken from the broker, and workers can claim nothing," : "nothing is published";
   const keys = `${counted(box.held_keys, "key")} held: later messages wait behind a dead or failing one.`;
   /** @type {[applies: boolean, word: string, tone: string, sentence: string][]} */
@@ -48,11 +46,28 @@ function findings(box) {
     [!box.served, "not served", "bad", "No sidecar serves it."],
     [box.served && !box.active && !box.paused, "not relaying", "bad", "Not relaying: the sidecar's /healthz says why."],
     [box.full, "full", "bad", "At max_pending, so the backlog stays in the broker."],
-    [isLate, "behind", "warn", rate === 0 ? idle : slow],
+    [isLate, "behind", "warn", lateness(box)],
     [box.held_keys > 0, "keys held", "warn", keys],
     [box.waiting > 0, "", "", `${number(box.waiting)} waiting for a retry or a set time.`],
   ];
   return possible.filter(([applies]) => applies).map(([, word, tone, sentence]) => ({ word, tone, sentence }));
+}
+
+/**
+ * Where an overdue backlog is heading.
+ * @param {Status} box
+ */
+function lateness(box) {
+  const recent = samplesOf(box).slice(-TREND_SAMPLES);
+  const [first, last] = [recent[0], recent[recent.length - 1]];
+  if (last.at - first.at < 1) return "Messages are overdue.";
+  if (last.handled === first.handled) {
+    const advice = box.side === "inbox" ? "completed: check the workers" : "published: check the broker";
+    return `Messages are due, but none is being ${advice}.`;
+  }
+  const fall = (first.backlog - last.backlog) / (last.at - first.at);
+  if (fall <= 0) return "Messages arrive at least as fast as they leave, so it is not catching up.";
+  return `Catching up: about ${duration(box.pending / fall)} to go.`;
 }
 
 /** @param {Status} box */
