@@ -56,7 +56,9 @@ async fn the_whole_flow_works_with_the_least_privileges() {
         world.configure(&sections);
         (world.cli(&["check"]), world.cli(&["migrate", "--grant", &application, "--grant-sidecar", &runner]))
     };
-    act_as(&runner).0.expect(1, &["is not installed", "give the user the read permission", "give the user the write permission"]);
+    act_as(&runner)
+        .0
+        .expect(1, &["is not installed", "give the user the read permission", "give the user the write permission"]);
     act_as(&owner).1.expect(0, &["Installed"]);
     act_as(&application).0.expect(1, &["--grant-sidecar"]);
     broker.run("ctl", &["set_permissions", "sidecar", "^$", &format!("^{queue}$"), &format!("^{queue}$")]).await;
@@ -64,7 +66,12 @@ async fn the_whole_flow_works_with_the_least_privileges() {
 
     let application = Db::connect(&as_user(&superuser, &application, "secret")).await;
     whole_flow(&world, &world.replica().await, &application).await;
-    for forbidden in ["table postbox.messages", "delete from postbox.outbox", "select postbox.prune('{}')", "table postbox.inbox_messages"] {
+    for forbidden in [
+        "table postbox.messages",
+        "delete from postbox.outbox",
+        "select postbox.prune('{}')",
+        "table postbox.inbox_messages",
+    ] {
         application.refuses(forbidden, "permission denied").await;
     }
 }
@@ -102,7 +109,12 @@ async fn a_rotated_password_is_read_at_the_next_connection_and_any_password_work
     rotate("first").await;
     std::fs::write(world.dir.join("broker"), format!("{}\n", world.amqp_url)).unwrap();
     let url = as_user(&world.database_url, role, "PASSWORD");
-    let sidecar = world.start(&format!("[database]\nurl = '{url}'\npassword_file = 'password'\n[broker]\nurl_file = 'broker'\n{}", inbox(""))).await;
+    let sidecar = world
+        .start(&format!(
+            "[database]\nurl = '{url}'\npassword_file = 'password'\n[broker]\nurl_file = 'broker'\n{}",
+            inbox("")
+        ))
+        .await;
 
     let awkward = r#"p@ss/w:rd?#%41 ${X} "'\"#;
     rotate(awkward).await;
@@ -127,7 +139,9 @@ async fn no_password_shows_in_any_log_error_or_endpoint() {
     sidecar.until_state("consumer", "ACCESS_REFUSED").await;
     let mut seen = vec![sidecar.get("/healthz").await.body, sidecar.get("/metrics").await.body, sidecar.log()];
     seen.push(request(&sidecar.admin, "GET /api/status", &[], "").await.body);
-    seen.extend(["check", "status", "migrate"].map(|command| world.cli(&[command])).map(|ran| ran.stdout + &ran.stderr));
+    seen.extend(
+        ["check", "status", "migrate"].map(|command| world.cli(&[command])).map(|ran| ran.stdout + &ran.stderr),
+    );
 
     for line in [
         "url = 'postgres://user:hunter2/hunter2@127.0.0.1/db'",
@@ -148,7 +162,8 @@ async fn no_password_shows_in_any_log_error_or_endpoint() {
 #[tokio::test]
 #[ignore = "second tier: it installs Debian's PgBouncer"]
 async fn the_whole_flow_works_through_pgbouncer_in_transaction_mode() {
-    Ran::from(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/install")).args(["debian", "pgbouncer"])).expect(0, &[]);
+    Ran::from(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/install")).args(["debian", "pgbouncer"]))
+        .expect(0, &[]);
     let mut world = World::new().await;
     let mut url = Url::parse(&world.database_url).unwrap();
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();

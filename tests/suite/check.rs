@@ -12,7 +12,10 @@ async fn a_sound_setup_passes_and_is_left_untouched() {
     world.replica().await.stop().await;
     world.publish([message("1", "{}")]).await;
     let findings = world.json(&["check"]);
-    assert!(findings.iter().all(|finding| finding["severity"] == "ok" || finding["subject"] == "database"), "{findings:?}");
+    assert!(
+        findings.iter().all(|finding| finding["severity"] == "ok" || finding["subject"] == "database"),
+        "{findings:?}"
+    );
     assert_eq!(world.amqp.left_in(&world.queue).await, 1);
     assert!(!world.amqp.receive(&world.queue, 1).await[0].redelivered);
 }
@@ -23,7 +26,12 @@ async fn it_finds_queues_that_can_lose_or_reorder_and_what_is_missing() {
     let quorum = ("x-queue-type", "quorum");
     for (n, (arguments, settings, code, phrase)) in [
         (&[quorum][..], "", 0, "drops a message after a few deliveries"),
-        (&[quorum, ("x-dead-letter-exchange", "d")], "ordering_key = 'routing_key'", 0, "lacks x-single-active-consumer"),
+        (
+            &[quorum, ("x-dead-letter-exchange", "d")],
+            "ordering_key = 'routing_key'",
+            0,
+            "lacks x-single-active-consumer",
+        ),
         (&[("x-max-length", "10")], "", 0, "drops its oldest messages"),
         (&[("x-message-ttl", "1000")], "", 0, "expire"),
         (&[], "on_conflict = 'dead_letter'", 0, "no argument names a dead-letter exchange"),
@@ -39,7 +47,10 @@ async fn it_finds_queues_that_can_lose_or_reorder_and_what_is_missing() {
         assert_eq!(ran.stdout.matches("inbox orders").count(), 2, "{}", ran.stdout);
     }
     world.configure("[inbox.a]\nqueue = '{q}'\n[outbox.b]\nexchange = '{q}'\n[outbox.c]\nrouting_key = '{q}'");
-    world.cli(&["check"]).expect(1, &["the queue `t", "the exchange `t", "does not exist: create it, or add `declare`", "there is no queue"]);
+    world.cli(&["check"]).expect(
+        1,
+        &["the queue `t", "the exchange `t", "does not exist: create it, or add `declare`", "there is no queue"],
+    );
 }
 
 #[tokio::test]
@@ -51,5 +62,6 @@ async fn it_finds_unsafe_database_settings_and_a_transaction_that_holds_back_vac
     let phrases = ["set fsync = on", "synchronous_commit is off", "set autovacuum = on"];
     assert!(!world.cli(&["check"]).expect(1, &phrases).stdout.contains("holds back vacuum"));
     tokio::time::sleep(std::time::Duration::from_secs(55)).await; // a transaction is long from a minute on
-    until("it is reported", async || world.cli(&["check"]).stdout.contains("(report) has had a transaction open")).await;
+    until("it is reported", async || world.cli(&["check"]).stdout.contains("(report) has had a transaction open"))
+        .await;
 }

@@ -13,7 +13,8 @@ async fn troubled() -> (World, Sidecar) {
     let world = World::new().await;
     let orders = inbox("tenant = 'header:t'\nordering_key = 'json:/sku'");
     let sidecar = world.start(&(orders + "[outbox.events]\nrouting_key = '{q}.out'\nretry.max_attempts = 1")).await;
-    let event = |id, tenant, sku, units| message(id, json!({"sku": sku, "units": units}).to_string()).header("t", tenant);
+    let event =
+        |id, tenant, sku, units| message(id, json!({"sku": sku, "units": units}).to_string()).header("t", tenant);
     let first = [event("EVT-1", "acme", "a", 1), event("EVT-2", "acme", "a", 2), event("EVT-3", "globex", "b", 3)];
     world.publish(first.into_iter().chain([event("EVT-4", "acme", "c", 7), event("EVT-4", "acme", "c", 9)])).await;
     world.db.until("exists (select from postbox.quarantined_messages)").await;
@@ -47,7 +48,11 @@ async fn status_and_list_say_what_is_stuck() {
         ("dead --older-than 1h", json!([])),
         ("quarantine --newer-than 1h --reason conflict", json!(["EVT-4"])),
     ] {
-        assert_eq!(field(&world.json(&format!("list {arguments}").split(' ').collect::<Vec<_>>()), "message_id"), expected, "{arguments}");
+        assert_eq!(
+            field(&world.json(&format!("list {arguments}").split(' ').collect::<Vec<_>>()), "message_id"),
+            expected,
+            "{arguments}"
+        );
     }
     world.cli(&["list", "dead"]).expect(0, &["MESSAGE ID", "EVT-1", "acme", "Unknown SKU a\n", "NO_ROUTE"]);
 }
@@ -55,10 +60,14 @@ async fn status_and_list_say_what_is_stuck() {
 #[tokio::test]
 async fn show_finds_a_message_wherever_it_is() {
     let (world, _sidecar) = troubled().await;
-    world.cli(&["show", "EVT-1"]).expect(0, &["EVT-1 in inbox orders: dead", "attempt 1", "rejected: Unknown SKU a", "\"units\":1"]);
+    world
+        .cli(&["show", "EVT-1"])
+        .expect(0, &["EVT-1 in inbox orders: dead", "attempt 1", "rejected: Unknown SKU a", "\"units\":1"]);
     world.cli(&["show", "EVT-2"]).expect(0, &["orders: held", "EVT-1, which is dead"]);
     world.cli(&["show", "OUT-2"]).expect(0, &["OUT-2 in outbox events: held", "OUT-1, which is dead"]);
-    world.cli(&["show", "EVT-4"]).expect(0, &["orders: done", "finished", "orders: quarantined", "/units: was 7, is 9"]);
+    world
+        .cli(&["show", "EVT-4"])
+        .expect(0, &["orders: done", "finished", "orders: quarantined", "/units: was 7, is 9"]);
     world.cli(&["show", "EVT-99"]).expect(3, &["Not found"]);
     let shown = world.json(&["show", "EVT-4"]);
     assert_eq!(field(&shown, "state"), json!(["done", "quarantined"]));
@@ -79,7 +88,8 @@ async fn retry_gives_new_attempts_releases_the_key_and_is_recorded() {
     world.amqp.declare(&out, &[]).await;
     world.cli(&["retry", "OUT-1"]).expect(0, &[]);
     assert_eq!(world.amqp.receive_ids(&out, 2).await, ["OUT-1", "OUT-2"]);
-    let recorded = "postbox.operator_actions where action = 'retry' and role = 'postgres' and at > now() - interval '5 minutes'";
+    let recorded =
+        "postbox.operator_actions where action = 'retry' and role = 'postgres' and at > now() - interval '5 minutes'";
     assert_eq!(world.db.count(recorded).await, 2);
 }
 
@@ -94,7 +104,10 @@ async fn discard_keeps_the_id_and_releases_the_key() {
     assert_eq!(world.db.state_of("EVT-1").await, "discarded/1");
 
     world.cli(&["discard", "EVT-4"]).expect(0, &["Discarded 1 message."]);
-    assert_eq!((world.db.state_of("EVT-4").await.as_str(), world.db.count("postbox.quarantined_messages").await), ("done/0", 0));
+    assert_eq!(
+        (world.db.state_of("EVT-4").await.as_str(), world.db.count("postbox.quarantined_messages").await),
+        ("done/0", 0)
+    );
     world.cli(&["discard", "OUT-1"]).expect(0, &[]);
     world.cli(&["show", "OUT-1"]).expect(3, &["discard in outbox events, by oncall@"]);
     assert_eq!(field(&world.json(&["status", "orders"]), "pending"), json!([0]));
@@ -107,7 +120,9 @@ async fn a_claimed_message_is_not_discarded() {
     world.publish([message("1", "{}"), message("2", "{}")]).await;
     world.until_stored(2).await;
     let claim = world.db.claim().await;
-    world.cli(&["discard", "--state", "pending", "--yes"]).expect(4, &["Discarded 1 message.", "Left 1 message: being handled"]);
+    world
+        .cli(&["discard", "--state", "pending", "--yes"])
+        .expect(4, &["Discarded 1 message.", "Left 1 message: being handled"]);
     world.db.complete(&claim).await;
     assert_eq!([world.db.state_of("1").await, world.db.state_of("2").await], ["done/0", "discarded/0"]);
 }
@@ -123,7 +138,8 @@ async fn a_bulk_change_needs_a_filter_and_consent() {
 
     // `script` gives the command a terminal.
     let answer = |typed: &str| {
-        let dialogue = format!("echo {typed} | script --quiet --return --command '{BINARY} retry --tenant globex' /dev/null");
+        let dialogue =
+            format!("echo {typed} | script --quiet --return --command '{BINARY} retry --tenant globex' /dev/null");
         Ran::from(std::process::Command::new("sh").args(["-c", &dialogue]).env("POSTBOX_CONFIG", world.config_path()))
     };
     answer("n").expect(4, &["EVT-3", "Really retry 1 message?"]);
@@ -137,7 +153,11 @@ async fn a_conflict_enters_only_as_a_new_event_by_flag() {
     world.cli(&["retry", "EVT-4"]).expect(4, &["Left 1 message: a conflict", "--as-new"]);
     world.cli(&["retry", "EVT-4", "--as-new"]).expect(0, &["Retried 1 message."]);
     assert_eq!(world.db.handle().await.json["units"], 9);
-    world.publish([7, 9].map(|units| message("EVT-4", json!({"sku": "c", "units": units}).to_string()).header("t", "acme"))).await;
+    world
+        .publish(
+            [7, 9].map(|units| message("EVT-4", json!({"sku": "c", "units": units}).to_string()).header("t", "acme")),
+        )
+        .await;
     sidecar.until_metric(&["duplicate"], 2).await;
     assert_eq!(world.db.count("postbox.quarantined_messages").await, 0);
 }
@@ -149,15 +169,24 @@ async fn after_the_config_is_fixed_one_retry_admits_all_that_lacked_an_id() {
     let celery = |n: usize| message("", r#"{"args": []}"#).header("id", &n.to_string());
     world.publish((0..2500).map(celery).chain([celery(0).header("eta", "later"), message("", "no id at all")])).await;
     world.db.until("(select count(*) = 2502 from postbox.quarantined_messages)").await;
-    world.cli(&["list", "quarantine"]).expect(0, &["no message_id in property:message_id", "header:id", "json:/args", "first 100"]);
+    world
+        .cli(&["list", "quarantine"])
+        .expect(0, &["no message_id in property:message_id", "header:id", "json:/args", "first 100"]);
     world.cli(&["show", "--id", "quarantine:2502"]).expect(0, &["without an id", "no id at all"]);
 
     world.configure(&inbox("message_id = 'header:id'"));
     let retried = world.cli(&["retry", "--state", "quarantine", "--yes"]);
-    retried.expect(4, &["Retried 2501 messages, of which 1 had been accepted", "Left 1 message: quarantined again: missing_identity"]);
+    retried.expect(
+        4,
+        &["Retried 2501 messages, of which 1 had been accepted", "Left 1 message: quarantined again: missing_identity"],
+    );
     let stored = world.db.column::<i32>("select message_id::int from postbox.inbox_messages order by id").await;
     assert_eq!(stored, (0..2500).collect::<Vec<_>>());
-    assert_eq!(world.db.count("postbox.inboxes where keep_ids = '90 days'").await, 1, "a command's config sets no policy");
+    assert_eq!(
+        world.db.count("postbox.inboxes where keep_ids = '90 days'").await,
+        1,
+        "a command's config sets no policy"
+    );
     drop(sidecar);
 }
 
@@ -191,14 +220,30 @@ async fn message_content_cannot_act_on_a_terminal_or_a_log() {
     let world = World::new().await;
     let sidecar = world.start_inbox("tenant = 'header:t'\n[outbox.events]\nretry.max_attempts = 1").await;
     let hostile = |body: String| message(HOSTILE, body).header("t", HOSTILE).header(HOSTILE, HOSTILE);
-    world.publish([hostile(json!({HOSTILE: 1}).to_string()), hostile(json!({HOSTILE: HOSTILE}).to_string()), hostile(HOSTILE.into())]).await;
+    world
+        .publish([
+            hostile(json!({HOSTILE: 1}).to_string()),
+            hostile(json!({HOSTILE: HOSTILE}).to_string()),
+            hostile(HOSTILE.into()),
+        ])
+        .await;
     world.publish([message("", "{}").header(HOSTILE, "")]).await;
     world.db.kill_next(HOSTILE).await;
-    world.db.run(&format!("select postbox.send('events', '{{}}', message_id => '{HOSTILE}', routing_key => '{HOSTILE}')")).await;
-    world.db.until("(select count(*) = 3 from postbox.quarantined_messages) and (select state = 'dead' from postbox.outbox)").await;
+    world
+        .db
+        .run(&format!("select postbox.send('events', '{{}}', message_id => '{HOSTILE}', routing_key => '{HOSTILE}')"))
+        .await;
+    world
+        .db
+        .until(
+            "(select count(*) = 3 from postbox.quarantined_messages) and (select state = 'dead' from postbox.outbox)",
+        )
+        .await;
 
     let mut printed = vec![sidecar.log()];
-    for arguments in [&["list", "dead"][..], &["list", "quarantine"], &["show", HOSTILE], &["discard", HOSTILE, "--dry-run"]] {
+    for arguments in
+        [&["list", "dead"][..], &["list", "quarantine"], &["show", HOSTILE], &["discard", HOSTILE, "--dry-run"]]
+    {
         printed.push(world.cli(arguments).expect(0, &["<script>"]).stdout.clone());
         printed.push(world.cli(&[arguments, &["--json"]].concat()).stdout);
     }

@@ -15,13 +15,16 @@ async fn the_example_config_runs_with_and_without_its_commented_defaults() {
     let world = World::new().await;
     let example = include_str!("../../config.example.toml");
     let is_default = |line: &&str| line.split(' ').nth(2) == Some("=") && !line.contains("# example");
-    let uncommented = example.lines().map(|line| Some(line).filter(is_default).and_then(|line| line.strip_prefix("# ")).unwrap_or(line));
+    let uncommented = example
+        .lines()
+        .map(|line| Some(line).filter(is_default).and_then(|line| line.strip_prefix("# ")).unwrap_or(line));
     let uncommented = uncommented.collect::<Vec<_>>().join("\n");
     assert!(uncommented.contains("\nkeep_ids ="));
     load(&world, uncommented).expect(0, &["inbox reservations", "outbox stock-events"]);
 
     let listen = "listen = '127.0.0.1:0'";
-    let private = example.replace("[http]", &format!("[http]\n{listen}")).replace("[admin]", &format!("[admin]\n{listen}"));
+    let private =
+        example.replace("[http]", &format!("[http]\n{listen}")).replace("[admin]", &format!("[admin]\n{listen}"));
     load(&world, private).expect(0, &[]);
     world.launch(&[("DATABASE_URL", &world.database_url), ("AMQP_URL", &world.amqp_url)]).await.until_healthy().await;
 }
@@ -32,22 +35,38 @@ async fn all_mistakes_are_reported_together_with_file_line_and_key() {
     let mistakes = [
         ("[inbox.orders]", ""),
         ("ordering_kye = 'json:/sku'", "unknown key `inbox.orders.ordering_kye`; did you mean `ordering_key`?"),
-        ("tenant = 'json:customer.id'", "`inbox.orders.tenant`: a JSON pointer starts with a slash; did you mean `json:/customer/id`?"),
-        ("message_id = 'property:messageId'", "`inbox.orders.message_id`: AMQP has no property `messageId`; did you mean `message_id`?"),
+        (
+            "tenant = 'json:customer.id'",
+            "`inbox.orders.tenant`: a JSON pointer starts with a slash; did you mean `json:/customer/id`?",
+        ),
+        (
+            "message_id = 'property:messageId'",
+            "`inbox.orders.message_id`: AMQP has no property `messageId`; did you mean `message_id`?",
+        ),
         ("keep_ids = 14", "`inbox.orders.keep_ids`: expected a duration with a unit"),
         ("retry = { max_attempts = 0 }", "`inbox.orders.retry.max_attempts`: must be from 1 to"),
-        ("on_dead = 'contine'", "`inbox.orders.on_dead`: `contine` is not one of hold, continue; did you mean `continue`?"),
+        (
+            "on_dead = 'contine'",
+            "`inbox.orders.on_dead`: `contine` is not one of hold, continue; did you mean `continue`?",
+        ),
         ("queue = '${UNSET}'", "`inbox.orders.queue`: the environment variable UNSET is not set"),
-        ("[inbox.orders.created]", "unknown key `inbox.orders.created`; a name with a dot needs quotes: [inbox.\"orders.created\"]"),
+        (
+            "[inbox.orders.created]",
+            "unknown key `inbox.orders.created`; a name with a dot needs quotes: [inbox.\"orders.created\"]",
+        ),
         ("[inbox.second]", "`inbox.second`: inbox `orders` reads the same queue"),
         ("queue = 'orders'", ""),
         ("[admin]", ""),
-        ("listen = '0.0.0.0:9465'", "`admin.listen`: the page shows payloads and changes data, so off loopback it needs a `token`"),
+        (
+            "listen = '0.0.0.0:9465'",
+            "`admin.listen`: the page shows payloads and changes data, so off loopback it needs a `token`",
+        ),
         ("[outboxes.events]", "unknown key `outboxes`; did you mean `outbox`?"),
     ];
     let ran = load(&world, URLS.to_owned() + &mistakes.map(|(line, _)| line).join("\n"));
     let expected = mistakes.iter().zip(5..).filter(|((_, message), _)| !message.is_empty());
-    let expected: Vec<_> = expected.map(|((_, message), line)| format!("{}:{line}: {message}", world.config_path().display())).collect();
+    let expected: Vec<_> =
+        expected.map(|((_, message), line)| format!("{}:{line}: {message}", world.config_path().display())).collect();
     ran.expect(2, &expected.iter().map(String::as_str).collect::<Vec<_>>());
     assert_eq!(ran.stderr.lines().count(), expected.len(), "{}", ran.stderr);
 }

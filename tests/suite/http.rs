@@ -16,7 +16,11 @@ async fn with_both_dependencies_down_it_is_live_and_ready_says_why_and_logs_litt
 
     let began = std::time::Instant::now();
     while began.elapsed().as_secs() < 22 {
-        let statuses = [sidecar.get("/livez").await.status, sidecar.get("/readyz").await.status, sidecar.get("/healthz").await.status];
+        let statuses = [
+            sidecar.get("/livez").await.status,
+            sidecar.get("/readyz").await.status,
+            sidecar.get("/healthz").await.status,
+        ];
         assert_eq!(statuses, [200, 200, 503]);
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
     }
@@ -139,5 +143,11 @@ async fn a_token_guards_the_pages_data_and_can_be_rotated() {
     set_token("");
     assert_eq!(status("Authorization: Bearer ").await, 401);
     set_token("the-second-long-token");
-    assert_eq!([status("Authorization: Bearer the-first-long-token").await, status("Authorization: Bearer the-second-long-token").await], [401, 200]);
+    assert_eq!(
+        [
+            status("Authorization: Bearer the-first-long-token").await,
+            status("Authorization: Bearer the-second-long-token").await
+        ],
+        [401, 200]
+    );
 }

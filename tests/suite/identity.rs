@@ -187,7 +187,10 @@ async fn stored_fingerprints_keep_their_meaning() {
         .await;
     world.until_stored(2).await;
     let stored = "select fingerprint_rule || ' ' || encode(fingerprint, 'hex') from postbox.messages order by id";
-    assert_eq!(world.db.column::<String>(stored).await, ["1337933529 3e88a60034fca16a8928772442fc2d80", "1337933529 ba7816bf8f01cfea414140de5dae2223"]);
+    assert_eq!(
+        world.db.column::<String>(stored).await,
+        ["1337933529 3e88a60034fca16a8928772442fc2d80", "1337933529 ba7816bf8f01cfea414140de5dae2223"]
+    );
 }
 
 #[tokio::test]

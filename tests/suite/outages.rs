@@ -46,7 +46,8 @@ async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
     let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
     [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
     proxies.iter().for_each(|proxy| proxy.set(Flow::Delayed(std::time::Duration::from_millis(2))));
-    let sidecar = world.start(&(inbox("ordering_key = 'header:ordering_key'") + &outbox("retry.max_attempts = 1"))).await;
+    let sidecar =
+        world.start(&(inbox("ordering_key = 'header:ordering_key'") + &outbox("retry.max_attempts = 1"))).await;
     world.db.run("select postbox.send('events', '{}', (n % 20)::text, n::text) from generate_series(1, 4000) n").await;
     world.db.until("exists (select from postbox.messages)").await;
     proxies.iter().for_each(|proxy| proxy.set(Flow::BlackHole));
@@ -55,7 +56,8 @@ async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
     proxies.iter().for_each(|proxy| proxy.set(Flow::Open));
 
     world.until_stored(4000).await;
-    let overtaken = "(select message_id::int < lag(message_id::int) over (partition by ordering_key order by id) as wrong
+    let overtaken =
+        "(select message_id::int < lag(message_id::int) over (partition by ordering_key order by id) as wrong
                       from postbox.inbox_messages) m where wrong";
     assert_eq!(world.db.count(overtaken).await, 0);
 }
@@ -95,7 +97,12 @@ async fn lists_of_nodes_fail_over() {
     let read_only = format!("{}?options=-c%20default_transaction_read_only%3Don", world.database_url);
     let urls = |[first, second]: &[Proxy; 2]| format!("'{}', '{}'", first.url, second.url);
     let _sidecar = world
-        .start(&format!("[database]\nurl = ['{read_only}', {}]\n[broker]\nurl = [{}]\n{}", urls(&databases), urls(&brokers), inbox("") + &outbox("")))
+        .start(&format!(
+            "[database]\nurl = ['{read_only}', {}]\n[broker]\nurl = [{}]\n{}",
+            urls(&databases),
+            urls(&brokers),
+            inbox("") + &outbox("")
+        ))
         .await;
     [&brokers[0], &databases[0]].iter().for_each(|proxy| proxy.set(Flow::Cut));
     world.db.run("select postbox.send('events', '{}')").await;
@@ -118,7 +125,12 @@ async fn memory_is_bounded_by_bytes_while_a_dependency_is_down() {
     proxies[0].set(Flow::Open);
     world.until_stored(100 + LARGE).await;
 
-    world.db.run(&format!("select postbox.send_bytes('events', repeat('x', 1 << 20)::bytea) from generate_series(1, {LARGE})")).await;
+    world
+        .db
+        .run(&format!(
+            "select postbox.send_bytes('events', repeat('x', 1 << 20)::bytea) from generate_series(1, {LARGE})"
+        ))
+        .await;
     world.until_stored(100 + 2 * LARGE).await;
     assert!(sidecar.memory_mib("VmHWM") < 200.0, "{} MiB", sidecar.memory_mib("VmHWM"));
 }

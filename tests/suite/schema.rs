@@ -10,7 +10,11 @@ async fn replicas_that_start_together_install_it_once_beside_an_applications_mig
     world.configure(&inbox(""));
     let replicas = join_all((0..5).map(|_| world.replica())).await;
     let logs: String = replicas.iter().map(Sidecar::log).collect();
-    assert_eq!((logs.matches("installed the schema").count(), logs.contains("\"database\",\"reason\"")), (1, false), "{logs}");
+    assert_eq!(
+        (logs.matches("installed the schema").count(), logs.contains("\"database\",\"reason\"")),
+        (1, false),
+        "{logs}"
+    );
     assert_eq!(world.db.column::<i32>("table _sqlx_migrations").await, [7]);
     world.cli(&["migrate"]).expect(0, &["up to date"]);
 }
@@ -44,7 +48,8 @@ async fn it_runs_on_a_newer_schema_only_if_that_is_compatible() {
 async fn every_table_works_under_a_publication_of_all_tables() {
     let world = World::new().await;
     world.start_inbox("").await.stop().await;
-    let without_identity = "pg_class c where relnamespace = 'postbox'::regnamespace and relkind = 'r' and relreplident = 'd'
+    let without_identity =
+        "pg_class c where relnamespace = 'postbox'::regnamespace and relkind = 'r' and relreplident = 'd'
                             and not exists (select from pg_index where indrelid = c.oid and indisprimary)";
     assert_eq!(world.db.count(without_identity).await, 0);
 }
@@ -53,7 +58,9 @@ async fn every_table_works_under_a_publication_of_all_tables() {
 async fn the_views_are_read_only() {
     let world = World::new().await;
     world.start_inbox("").await.stop().await;
-    for view in ["inbox_messages", "inbox_attempts", "quarantined_messages", "outbox_messages", "operator_actions", "status"] {
+    for view in
+        ["inbox_messages", "inbox_attempts", "quarantined_messages", "outbox_messages", "operator_actions", "status"]
+    {
         world.db.run(&format!("table postbox.{view}")).await;
         world.db.refuses(&format!("delete from postbox.{view}"), "cannot delete from view").await;
     }

@@ -25,7 +25,8 @@ fn issue(ca: &CertifiedIssuer<KeyPair>, name: &str, dir: &Path) {
 async fn both_connections_verify_the_server_and_present_a_certificate() {
     let (ca, database, broker) = (authority("ours"), Server::new("postgres"), Server::new("rabbitmq"));
     [&database, &broker].iter().for_each(|server| issue(&ca, "localhost", &server.dir));
-    let rules = "hostssl all sidecar 127.0.0.1/32 trust clientcert=verify-ca\nhost all postgres 127.0.0.1/32 scram-sha-256";
+    let rules =
+        "hostssl all sidecar 127.0.0.1/32 trust clientcert=verify-ca\nhost all postgres 127.0.0.1/32 scram-sha-256";
     std::fs::write(database.dir.join("hba.conf"), rules).unwrap();
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let database_settings = "ssl = on\nssl_ca_file = 'DIR/ca.pem'\nssl_cert_file = 'DIR/own.pem'\nssl_key_file = 'DIR/own.key'\n\
@@ -48,7 +49,9 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
     let broker_url = format!("{}:{port}", broker.url.replace("amqp:", "amqps:").rsplit_once(':').unwrap().0);
     let configure = |host: &str, tls: &str| {
         let [database_url, broker_url] = [&database_url, &broker_url].map(|url| url.replace("127.0.0.1", host));
-        let endpoints = format!("[database]\nurl = '{database_url}'\ntls = {{ {tls} }}\n[broker]\nurl = '{broker_url}'\ntls = {{ {tls} }}");
+        let endpoints = format!(
+            "[database]\nurl = '{database_url}'\ntls = {{ {tls} }}\n[broker]\nurl = '{broker_url}'\ntls = {{ {tls} }}"
+        );
         world.configure(&format!("{endpoints}\n{}{}", inbox(""), outbox("")));
     };
     let client = "cert_file = 'own.pem', key_file = 'own.key'";
@@ -61,11 +64,18 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
         configure(host, &tls);
         let findings = world.cli(&["check", "--json"]).expect(1, &[]).lines();
         let refused = findings.iter().filter(|finding| finding["message"].as_str().unwrap().contains(phrase));
-        assert_eq!(refused.map(|finding| finding["subject"].as_str().unwrap()).collect::<Vec<_>>(), ["database", "broker"], "{findings:?}");
+        assert_eq!(
+            refused.map(|finding| finding["subject"].as_str().unwrap()).collect::<Vec<_>>(),
+            ["database", "broker"],
+            "{findings:?}"
+        );
     }
 
     configure("localhost", &format!("ca_file = 'ca.pem', {client}"));
     let _sidecar = world.replica().await;
-    world.db.run("select postbox.send_bytes('events', repeat('x', n * 5000)::bytea) from generate_series(1, 100) n").await;
+    world
+        .db
+        .run("select postbox.send_bytes('events', repeat('x', n * 5000)::bytea) from generate_series(1, 100) n")
+        .await;
     world.until_stored(100).await;
 }

@@ -1,0 +1,72 @@
+//! What the broker allows, and what hand-written code gets. Each returns messages a second.
+
+use crate::{support::World, workload::Load};
+use futures_util::StreamExt;
+use lapin::{Consumer, message::Delivery, options::BasicAckOptions};
+use sqlx::{PgPool, postgres::PgPoolOptions};
+use std::{collections::VecDeque, time::Instant};
+
+/// Pipelined confirms and no database: the ceiling for a relay.
+pub async fn publish_only(world: &World, load: Load) -> f64 {
+    let (began, mut unconfirmed) = (Instant::now(), VecDeque::new());
+    let window = ((64 << 20) / load.bytes).min(2000);
+    for message in load.messages() {
+        let (channel, queue) = (&world.amqp.channel, world.queue.as_str().into());
+        let sent = channel.basic_publish("".into(), queue, Default::default(), &message.body, message.properties);
+        unconfirmed.push_back(sent.await.unwrap());
+        if unconfirmed.len() >= window {
+            unconfirmed.pop_front().unwrap().await.unwrap();
+        }
+    }
+    for confirm in unconfirmed {
+        confirm.await.unwrap();
+    }
+    load.count as f64 / began.elapsed().as_secs_f64()
+}
+
+async fn consumer(world: &World, prefetch: u16) -> Consumer {
+    let channel = &world.amqp.channel;
+    channel.basic_qos(prefetch, Default::default()).await.unwrap();
+    channel.basic_consume(world.queue.as_str().into(), "".into(), Default::default(), Default::default()).await.unwrap()
+}
+
+async fn bare_table(world: &World, connections: u32) -> PgPool {
+    world.db.run("create table bare (id text primary key, payload bytea)").await;
+    let options =
+        PgPoolOptions::new().max_connections(connections).min_connections(connections).test_before_acquire(false);
+    options.connect(&world.database_url).await.unwrap()
+}
+
+fn id(delivery: &Delivery) -> &str {
+    delivery.properties.message_id().as_ref().unwrap().as_str()
+}
+
+/// One insert and one ack for each message, on 16 connections.
+pub async fn hand_written(world: &World, load: Load) -> f64 {
+    let (pool, began) = (&bare_table(world, 16).await, Instant::now());
+    let store = async |delivery: lapin::Result<Delivery>| {
+        let delivery = delivery.unwrap();
+        let insert = sqlx::query("insert into bare values ($1, $2) on conflict do nothing");
+        insert.bind(id(&delivery)).bind(&delivery.data).execute(pool).await.unwrap();
+        delivery.ack(Default::default()).await.unwrap();
+    };
+    consumer(world, 250).await.take(load.count).for_each_concurrent(16, store).await;
+    load.count as f64 / began.elapsed().as_secs_f64()
+}
+
+/// One ack for each batch and, with `insert`, one insert into a table with one index: the ceiling for an inbox.
+pub async fn batched(world: &World, load: Load, insert: bool) -> f64 {
+    let (pool, began) = (bare_table(world, 1).await, Instant::now());
+    let width = ((32 << 20) / load.bytes).min(500);
+    let mut batches = consumer(world, width as u16 * 4).await.take(load.count).map(Result::unwrap).ready_chunks(width);
+    while let Some(batch) = batches.next().await {
+        if insert {
+            let insert =
+                sqlx::query("insert into bare select * from unnest($1::text[], $2::bytea[]) on conflict do nothing");
+            let bodies: Vec<_> = batch.iter().map(|delivery| &delivery.data[..]).collect();
+            insert.bind(batch.iter().map(id).collect::<Vec<_>>()).bind(bodies).execute(&pool).await.unwrap();
+        }
+        batch.last().unwrap().ack(BasicAckOptions { multiple: true }).await.unwrap();
+    }
+    load.count as f64 / began.elapsed().as_secs_f64()
+}

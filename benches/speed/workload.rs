@@ -1,0 +1,72 @@
+//! The messages and rows that every contender gets.
+
+use crate::support::{Db, Message, World, message};
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub count: usize,
+    pub bytes: usize,
+    pub queue_type: &'static str,
+}
+
+impl Load {
+    pub const USUAL: Self = Self { count: 100_000, bytes: 256, queue_type: "quorum" };
+
+    /// The same ids each time, scattered like random ones. Bodies do not compress.
+    pub fn messages(self) -> impl Iterator<Item = Message> {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let noise: String = (0..self.bytes + 1000).map(|_| rng.alphanumeric()).collect();
+        (0..self.count).map(move |n| {
+            let (id, pad) = (format!("{:032x}", rng.u128(..)), &noise[n % 1000..][..self.bytes - 80]);
+            let body = format!(r#"{{"id":"{id}","sku":"SKU-{:03}","units":7,"pad":"{pad}"}}"#, n % 1000);
+            message(id, body).with(|properties| properties.with_content_type("application/json".into()))
+        })
+    }
+
+    pub async fn world(self) -> World {
+        let world = World::new().await;
+        world.amqp.declare(&world.queue, &[("x-queue-type", self.queue_type)]).await;
+        world
+    }
+
+    /// `key` is SQL over `n`.
+    pub async fn fill_outbox(self, db: &Db, key: &str) {
+        let Self { count, bytes, .. } = self;
+        db.run(&format!(
+            "insert into postbox.outbox (outbox, payload, ordering_key)
+             select 'events', '\"' || noise || '\"', {key} from generate_series(1, {count}) n,
+               (select left(string_agg(md5(m::text), ''), {bytes} - 2) from generate_series(0, {bytes} / 32) m) s (noise)"
+        ))
+        .await;
+    }
+}
+
+/// Frees the disk, and keeps one run's writes from being flushed during the next.
+pub async fn discard(world: World) {
+    world.amqp.delete(&world.queue).await;
+    let server = Db::connect(&crate::support::setting("POSTBOX_TEST_DATABASE_URL")).await;
+    server.run(&format!("drop database {} with (force)", world.queue)).await;
+}
+
+/// Writes rows as `accept` would, much faster than the broker could deliver them. `state` is ready, dead or done.
+pub async fn fill_inbox(db: &Db, count: usize, state: &str, keys: Option<usize>) {
+    let key = keys.map_or("null".into(), |keys| format!("(n % {keys})::text"));
+    let held = keys.map_or("false".into(), |keys| format!("row_number() over (order by id) > {keys}"));
+    db.run(&format!(
+        r#"with made as (
+             insert into postbox.messages (id, received_at, inbox_id, edition, fingerprint_rule, form, message_id, tenant,
+                                           source, revision, fingerprint, ordering_key, headers, properties, payload)
+             select nextval('postbox.turns'), now(), 1, 0, 0, 2, md5(random()::text), '', '', '', '\x00', {key}, '{{}}',
+                    '{{"delivery_mode":2}}', convert_to('{{"p":"' || repeat('x', 248) || '"}}', 'UTF8')
+             from generate_series(1, {count}) n returning id, ordering_key),
+           queued as (
+             insert into postbox.unfinished (id, turn, due_at, inbox_id, state, lane, error)
+             select id, id, now(), 1, case when {held} then 'held' else '{state}' end, postbox.lane('', ordering_key),
+                    case when '{state}' = 'dead' then 'no stock for order ' || id end
+             from made where '{state}' <> 'done')
+           insert into postbox.finished (inbox_id, since, ids, times)
+           select 1, now(), array_agg(id), array_agg(now()) from made where '{state}' = 'done' group by id / 500;
+           update postbox.tallies set accepted = accepted + {count}, done = done + {count} * ('{state}' = 'done')::int"#
+    ))
+    .await;
+}
