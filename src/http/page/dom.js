@@ -6,6 +6,9 @@ import { ACTING, escaped } from "./text.js";
 /** @typedef {Array<Child>} Children */
 /** @typedef {Record<string, string | number | null | undefined | false | (() => unknown)>} Attributes */
 
+/** Past this, escapes are plain text: an element for each would freeze the page. */
+const MAX_STYLED_PARTS = 2000;
+
 /**
  * @param {string} tag with its classes, as in "p.note.bad"
  * @param {Attributes} attributes `onclick` takes a function; `data-key` identifies a row across refreshes
@@ -35,7 +38,10 @@ function append(parent, child, keepsLines) {
   } else if (child instanceof Node) {
     parent.append(child);
   } else if (child !== false && child != null) {
-    String(child).split(keepsLines ? ACTING.inBlock : ACTING.inLine).forEach((part, index) => {
+    const acting = keepsLines ? ACTING.inBlock : ACTING.inLine;
+    const parts = String(child).split(acting);
+    if (parts.length > MAX_STYLED_PARTS) return parent.append(String(child).replace(acting, escaped));
+    parts.forEach((part, index) => {
       if (index % 2 === 1) parent.append(h("span.escape", {}, escaped(part)));
       else if (part) parent.append(part);
     });

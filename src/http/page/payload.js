@@ -43,6 +43,7 @@ export function payload(label, story, marked) {
 export function comparison(original, conflict) {
   const [first, second] = [original.payload?.content, conflict.payload?.content];
   const { marked, differences } = first === undefined || second === undefined ? {} : compare(first, second);
+  const count = differences?.length ?? 0;
   const value = (/** @type {string | undefined} */ text) => (text ? shortened(text, 200) : h("i.muted", {}, "absent"));
   const link = h("a", { href: messageHref(original) }, "Original");
   const note = (/** @type {Story} */ story) =>
@@ -55,6 +56,7 @@ export function comparison(original, conflict) {
       h("div", {}, h("h3", {}, "Conflict", note(conflict)), payload("Conflicting payload", conflict, marked?.[1])),
     ),
     differences?.length === 0 && h("p.muted", {}, "The values shown are equal: only their order or spacing differs."),
+    count > MAX_DIFFERENCES && h("p.muted", {}, `Of ${counted(count, "difference")}, ${MAX_DIFFERENCES} are marked.`),
     !!differences?.length &&
       table("Differences", differences.slice(0, MAX_DIFFERENCES), (difference) => difference.path, [
         ["Differs at", "id", (difference) => shortened(difference.path, 200) || "(the whole body)"],
@@ -73,13 +75,31 @@ function compare(first, second) {
   const [before, after] = [lines(first), lines(second)];
   if (!before || !after) return { marked: markMiddles([...first], [...second]) };
   const [was, is] = [values(before), values(after)];
-  const paths = new Set([...was.keys(), ...is.keys()].filter((path) => was.get(path) !== is.get(path)));
-  const mark = (/** @type {Line} */ { text, path }) =>
-    path !== undefined && paths.has(path) ? [h("mark", {}, text), "\n"] : `${text}\n`;
+  const paths = [...new Set([...was.keys(), ...is.keys()])].filter((path) => was.get(path) !== is.get(path));
+  const shown = new Set(paths.slice(0, MAX_DIFFERENCES));
   return {
-    marked: [before.map(mark), after.map(mark)],
-    differences: [...paths].map((path) => ({ path, was: was.get(path), is: is.get(path) })),
+    marked: [markLines(before, shown), markLines(after, shown)],
+    differences: paths.map((path) => ({ path, was: was.get(path), is: is.get(path) })),
   };
+}
+
+/**
+ * @param {Line[]} found
+ * @param {Set<string>} paths
+ */
+function markLines(found, paths) {
+  /** @type {Child[]} */
+  const parts = [];
+  let plain = "";
+  for (const { text, path } of found) {
+    if (path !== undefined && paths.has(path)) {
+      parts.push(plain, h("mark", {}, text));
+      plain = "\n";
+    } else {
+      plain += `${text}\n`;
+    }
+  }
+  return [parts, plain];
 }
 
 /** @param {Line[]} found */

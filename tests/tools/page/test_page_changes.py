@@ -66,6 +66,8 @@ def test_a_discard_asks_first_and_never_takes_more_than_was_agreed(world, visit)
     expect(page.get_by_role("article", name="discarded in inbox orders")).to_be_visible()
 
     visit.open(sidecar, "problems")
+    page.get_by_role("link", name="(an empty first line)").click()
+    expect(page.get_by_role("table", name="Messages").get_by_role("link")).to_have_text(["B"])
     visit.press("Discard all: (an empty first line)")
     expect(page.get_by_role("dialog", name="Discard 1 message?")).to_be_visible()
     kill(world, {"LATE": "\nblank"})

@@ -114,7 +114,10 @@ def test_an_outage_is_shown_over_the_last_answer_and_passes(world, visit):
     with psycopg.connect(os.environ["POSTBOX_TEST_DATABASE_URL"], autocommit=True) as server:
         server.execute(f"alter database {world.name} allow_connections false")
         server.execute("select pg_terminate_backend(pid) from pg_stat_activity where datname = %s", [world.name])
-        poll_until("the outage is shown", lambda text: "The database is unavailable" in text and "What is below is from" in text)
+        poll_until(
+            "the outage is shown",
+            lambda text: "The database is unavailable" in text and "What is below is from" in text,
+        )
         expect(page.get_by_role("region", name="inbox orders")).to_be_visible()
         server.execute(f"alter database {world.name} allow_connections true")
     poll_until("the page has recovered", lambda text: text == "")

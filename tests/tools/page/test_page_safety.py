@@ -87,3 +87,14 @@ def test_long_content_does_not_widen_the_page(world, visit):
         for width in [1280, 1030, 360]:
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width, (route, width)
+
+
+def test_a_payload_full_of_escapes_or_differences_makes_few_elements(world, visit):
+    sidecar = world.start(CONFIG)
+    bodies = [str([1] * 5000), str([2] * 5000), "a\x1b" * 5000]
+    deliver(world, [("A", bodies[0]), ("A", bodies[1]), ("B", bodies[2])], headers={"tenant": "acme", "key": "k"})
+    page = visit.open(sidecar)
+    for message_id, text in [("A", "Of 5,000 differences, 50 are marked."), ("B", r"a\u001b" * 5000)]:
+        visit.search(message_id)
+        expect(page.get_by_role("main")).to_contain_text(text)
+        assert page.locator("*").count() < 1000
