@@ -12,6 +12,8 @@ use signal_hook_tokio::Signals;
 use std::{
     env,
     io::{self, IsTerminal},
+    path::Path,
+    time::Duration,
 };
 use warehouse::Reservation;
 
@@ -63,14 +65,18 @@ async fn run(stay: bool) -> Result<()> {
 
     if stay {
         invite(&warehouse)?;
-        std::future::pending::<()>().await;
+        // A signal to the script alone does not reach this process, but makes the script remove the demo's files.
+        while warehouse.config.exists() {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        return Ok(());
     }
     println!("\nStopping. `scripts/demo --stay` keeps it running, with the operator's page.");
     Ok(())
 }
 
 fn invite(warehouse: &Service) -> Result<()> {
-    let quoted = |path: &std::path::Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
+    let quoted = |path: &Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
     heading("The warehouse is still running");
     println!("  The operator's page:  http://{}/", warehouse.admin_address);
     println!(

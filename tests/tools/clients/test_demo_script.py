@@ -62,7 +62,10 @@ def test_demo_tells_what_became_of_each_message(start_demo, tmp_path):
     until("its processes have ended", lambda: not survivors(tmp_path), seconds=10)
 
 
-def test_demo_stays_until_ctrl_c(start_demo, tmp_path):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["ctrl-c", "kill"]
+)
+def test_demo_stays_until_it_is_stopped(start_demo, tmp_path, send, number):
     demo, output = start_demo("--stay")
     until("it invites", lambda: "Ctrl-C" in output() or demo.poll() is not None, seconds=1200)
     assert get(re.search(r"page: +(\S+)", output())[1])[0] == 200
@@ -70,7 +73,7 @@ def test_demo_stays_until_ctrl_c(start_demo, tmp_path):
     assert "conflict" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert any(b"warehouse/postbox.toml" in process for process in survivors(tmp_path))
 
-    os.killpg(demo.pid, signal.SIGINT)
+    send(demo.pid, number)
     demo.wait(60)
     until("its processes have ended", lambda: not survivors(tmp_path), seconds=10)
     assert not Path(command[2]).parents[1].exists()
