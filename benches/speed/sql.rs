@@ -27,9 +27,9 @@ fn pgbench(world: &World, statements: &[&str], transactions: usize) -> f64 {
     output.split("tps = ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
 }
 
-async fn shop(settings: &str) -> World {
+async fn shop() -> World {
     let world = Load::USUAL.world().await;
-    install(&world, &(inbox(settings) + &outbox("")));
+    install(&world, &(inbox("max_pending = 10_000_000") + &outbox("")));
     world
         .db
         .run(
@@ -74,7 +74,7 @@ pub async fn claim() {
     for (rows, count) in [(1, 20_000), (100, 200_000)] {
         let names = ["empty transaction", "SKIP LOCKED and DELETE", "postbox", "postbox, 1,000 keys"];
         compare(&format!("Claim {rows}, mutate and complete, messages a second"), &names, 2, async |name| {
-            let world = shop("").await;
+            let world = shop().await;
             let rate = match name {
                 "empty transaction" => pgbench(&world, &["select 1;", MUTATE, "select 1;"], 20_000) * rows as f64,
                 "SKIP LOCKED and DELETE" => hand_written(&world, rows, count * 3 / 2).await,
@@ -95,7 +95,7 @@ pub async fn claim() {
 pub async fn send() {
     let payload = format!("'{{\"p\": \"{}\"}}'", "x".repeat(247));
     compare("One send, transactions a second", &["plain insert", "postbox.send"], 1, async |name| {
-        let world = shop("").await;
+        let world = shop().await;
         world.db.run("create table plain (id bigserial primary key, payload text)").await;
         let statement = match name {
             "plain insert" => format!("insert into plain (payload) values ({payload});"),
@@ -123,7 +123,7 @@ pub async fn strain() {
     };
     let passed = |condition: &str| if condition.ends_with("1 million") { 1_000_000 } else { 2_000_000 };
     compare("Claim 1 under strain, messages a second", &conditions, 1, async |condition| {
-        let world = shop("").await;
+        let world = shop().await;
         world.db.run("alter table postbox.unfinished set (autovacuum_enabled = off)").await;
         let _holder = if condition.contains("snapshot") { Some(hold_snapshot(&world).await) } else { None };
         fill_inbox(&world.db, 30_000 + if condition == "undisturbed" { 0 } else { passed(condition) }, "ready", None)
@@ -148,7 +148,7 @@ pub async fn strain() {
         "1 million scheduled",
     ];
     compare("Outbox to broker under strain, messages a second", &conditions, 1, async |condition| {
-        let (world, load) = (shop("").await, Load::USUAL);
+        let (world, load) = (shop().await, Load::USUAL);
         world.db.run("alter table postbox.outbox set (autovacuum_enabled = off)").await;
         let _holder = if condition.contains("snapshot") { Some(hold_snapshot(&world).await) } else { None };
         let rows = |count| format!("insert into postbox.outbox (outbox, payload, ordering_key, deliver_at) select 'events', '{{}}', KEY, AT from generate_series(1, {count})");

@@ -9,6 +9,7 @@ use crate::{
     config::{Endpoint, Node},
     error::{Error, Result, within},
 };
+use futures_util::TryFutureExt;
 use lapin::uri::AMQPUri;
 use std::{
     sync::{Arc, Mutex},
@@ -119,23 +120,23 @@ impl Connection {
         self.abort();
     }
 
-    /// A call that gets no answer leaves its channel in an unknown state, so it ends the connection.
+    /// No answer may only mean that one queue is stuck, so the connection is left to the others. Heartbeats judge it.
     pub(super) async fn call<T>(&self, call: impl Future<Output = lapin::Result<T>>) -> Result<T, CallError> {
+        let silent = || Error::Unavailable("no answer from the broker in 10 seconds".into());
         match tokio::time::timeout(CALL_LIMIT, call).await {
             Ok(result) => result.map_err(|error| CallError { code: reply_code(&error), error: classify(&error) }),
-            Err(_) if self.is_blocked() => Err(CallError { code: None, error: blocked() }),
-            Err(_) => {
-                self.abort();
-                Err(CallError {
-                    code: None,
-                    error: Error::Unavailable("no answer from the broker in 10 seconds".into()),
-                })
-            }
+            Err(_) => Err(CallError { code: None, error: if self.is_blocked() { blocked() } else { silent() } }),
         }
     }
 
+    /// Dropping it closes it, once the broker gets round to that.
     pub(super) async fn channel(&self) -> Result<lapin::Channel, CallError> {
-        self.call(self.amqp.create_channel()).await
+        let channel = self.amqp.create_channel().inspect_err(|error| {
+            if matches!(error.kind(), lapin::ErrorKind::ChannelsLimitReached) {
+                self.abort(); // frees those that stuck calls have left behind
+            }
+        });
+        self.call(channel).await
     }
 
     pub(super) async fn close_channel(&self, channel: &lapin::Channel) {

@@ -75,6 +75,11 @@ impl Session<'_> {
                 .iter()
                 .try_for_each(|(cause, count)| output::line(format!("Left {}: {cause}.", output::messages(*count))))?;
         }
+        if !conflicts_as_new && tally.left.keys().any(|cause| cause.contains("conflict")) {
+            output::note(
+                "`postbox show` compares a conflict with its original. --as-new admits it, so that both apply.",
+            );
+        }
         Ok(if tally.left.is_empty() { Exit::Done } else { Exit::Incomplete })
     }
 

@@ -114,10 +114,12 @@ impl Intake {
         Ok(limit.saturating_sub(self.context.store.pending(registration.id, limit).await?))
     }
 
+    fn prefetch(&self) -> u16 {
+        self.inbox.max_pending.min(self.inbox.prefetch.into()) as u16
+    }
+
     async fn consume(&self, turn: Turn) -> Result<()> {
-        let prefetch =
-            u16::try_from(self.inbox.max_pending).map_or(self.inbox.prefetch, |most| most.min(self.inbox.prefetch));
-        let subscription = Subscription::open(turn.connection.clone(), &self.inbox.queue, prefetch).await?;
+        let subscription = Subscription::open(turn.connection.clone(), &self.inbox.queue, self.prefetch()).await?;
         Session::new(self, turn, subscription).run().await
     }
 }

@@ -29,13 +29,17 @@ pub struct Session<'a> {
     subscription: Subscription,
     /// Received and not yet acked, oldest first.
     deliveries: Vec<Delivery>,
+    /// Deliveries to store before `max_pending` may end the session. Those that the last session handed back come
+    /// first, and must not be handed back again: a quorum queue counts each time, and in the end drops them.
+    owed: usize,
     counted: Instant,
     logged: Option<Instant>,
 }
 
 impl<'a> Session<'a> {
     pub(super) fn new(intake: &'a Intake, turn: Turn, subscription: Subscription) -> Self {
-        Self { intake, turn, subscription, deliveries: Vec::new(), counted: Instant::now(), logged: None }
+        let owed = intake.prefetch().into();
+        Self { intake, turn, subscription, deliveries: Vec::new(), owed, counted: Instant::now(), logged: None }
     }
 
     pub async fn run(mut self) -> Result<()> {
@@ -51,7 +55,7 @@ impl<'a> Session<'a> {
         loop {
             self.intake.health.set(State::Active);
             self.check_lease()?;
-            if context.stopping.is_cancelled() || self.intake.is_paused() || self.turn.room == 0 {
+            if context.stopping.is_cancelled() || self.intake.is_paused() || self.turn.room == 0 && self.owed == 0 {
                 match self.turn.lease {
                     Some(_) => drop(left_to_store.get_or_insert(self.subscription.waiting())),
                     None => self.subscription.cancel(),
@@ -68,6 +72,7 @@ impl<'a> Session<'a> {
             };
             let Some(batch) = batch else { return Ok(()) };
             left_to_store = left_to_store.map(|left| left.saturating_sub(batch.len()));
+            self.owed = self.owed.saturating_sub(batch.len());
             self.deliveries = batch;
             while !self.deliveries.is_empty() {
                 self.step().await?;

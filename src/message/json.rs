@@ -92,6 +92,22 @@ impl<'a> Value<'a> {
         std::iter::from_fn(move || Some((unquoted(children.next()?.0), children.next()?)))
     }
 
+    pub fn text(self) -> &'a str {
+        self.0
+    }
+
+    /// Both are objects, or both are arrays.
+    pub fn is_container_like(self, other: Self) -> bool {
+        ['{', '['].into_iter().any(|bracket| self.0.starts_with(bracket) && other.0.starts_with(bracket))
+    }
+
+    /// An object's members or an array's items, each with its step in a pointer.
+    pub fn parts(self) -> impl Iterator<Item = (String, Value<'a>)> {
+        let items = self.0.starts_with('[').then(|| self.children()).into_iter().flatten();
+        let members = self.members().map(|(name, value)| (name.unwrap_or_default().into_owned(), value));
+        members.chain(items.enumerate().map(|(index, item)| (index.to_string(), item)))
+    }
+
     fn children(self) -> impl Iterator<Item = Value<'a>> {
         let mut tokens = Tokens(&self.0[1..]);
         std::iter::from_fn(move || tokens.value())

@@ -115,7 +115,7 @@ impl Operator<'_> {
         let may_enter =
             |entry: &&&Entry| change.conflicts_as_new || entry.reason.as_deref() != Some(Reason::Conflict.name());
         let mut ids: Vec<_> = entries.iter().filter(may_enter).map(|entry| entry.id).collect();
-        tally.leave(entries.len() - ids.len(), "a conflict, which enters only as a new event (--as-new)");
+        tally.leave(entries.len() - ids.len(), "a conflict, which enters only when it is admitted as a new event");
         let Some(inbox) = self.config.inbox(name).filter(|_| !ids.is_empty()) else {
             tally.leave(ids.len(), format!("this config has no [inbox.{name}] to read it by"));
             return Ok(());

@@ -4,15 +4,18 @@ use super::Operator;
 use crate::{
     error::Result,
     identity,
-    message::{examined::Reason, fields::Properties},
+    message::{
+        examined::Reason,
+        fields::Properties,
+        json::{Json, Value},
+    },
     store::records::{Audit, Entry, Filter, Record, Side},
     text,
 };
 use base64::Engine;
 use bytes::Bytes;
 use serde::Serialize;
-use serde_json::Value;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 const MAX_PAYLOAD_BYTES: usize = 256 << 10;
 const MAX_STORIES: usize = 20;
@@ -100,9 +103,10 @@ impl Operator<'_> {
         let same = |entry: &Entry| (&entry.tenant, &entry.source, &entry.revision) == (&tenant, &source, &revision);
         let Some(entry) = candidates.into_iter().find(same) else { return Ok(()) };
         let Some(original) = self.story(entry).await? else { return Ok(()) };
-        let json = |story: &Story| serde_json::from_str::<Value>(&story.payload.as_ref()?.content).ok();
-        if let Some((first, second)) = json(&original).zip(json(conflict)) {
-            compare(String::new(), Some(&first), Some(&second), &mut conflict.differences);
+        let json =
+            [&original.payload, &conflict.payload].map(|payload| Json::parse(&payload.as_ref()?.content).ok()?);
+        if let [Some(first), Some(second)] = json {
+            compare(String::new(), [Some(first.root()), Some(second.root())], &mut conflict.differences);
         }
         conflict.original = Some(Box::new(original));
         Ok(())
@@ -123,24 +127,27 @@ impl Payload {
     }
 }
 
-fn compare(path: String, original: Option<&Value>, conflict: Option<&Value>, found: &mut Vec<Difference>) {
-    match (original, conflict) {
-        _ if original == conflict || found.len() == MAX_DIFFERENCES => {}
-        (Some(Value::Object(first)), Some(Value::Object(second))) => {
-            for name in first.keys().chain(second.keys()).collect::<BTreeSet<_>>() {
-                let step = name.replace('~', "~0").replace('/', "~1");
-                compare(format!("{path}/{step}"), first.get(name), second.get(name), found);
+fn compare(path: String, sides: [Option<Value>; 2], found: &mut Vec<Difference>) {
+    let [first, second] = sides.map(|side| side.map(Value::digest));
+    if first == second || found.len() == MAX_DIFFERENCES {
+        return;
+    }
+    match sides {
+        [Some(first), Some(second)] if first.is_container_like(second) => {
+            let mut parts = BTreeMap::<_, [Option<Value>; 2]>::new();
+            for (side, container) in [first, second].into_iter().enumerate() {
+                // Sorted by length first, so that indexes come in order.
+                container
+                    .parts()
+                    .for_each(|(step, part)| parts.entry((step.len(), step)).or_default()[side] = Some(part));
+            }
+            for ((_, step), sides) in parts {
+                compare(format!("{path}/{}", step.replace('~', "~0").replace('/', "~1")), sides, found);
             }
         }
-        (Some(Value::Array(first)), Some(Value::Array(second))) => {
-            for index in 0..first.len().max(second.len()) {
-                compare(format!("{path}/{index}"), first.get(index), second.get(index), found);
-            }
+        _ => {
+            let [original, conflict] = sides.map(|side| side.map(|value| value.text().to_owned()));
+            found.push(Difference { path, original, conflict });
         }
-        _ => found.push(Difference {
-            path,
-            original: original.map(Value::to_string),
-            conflict: conflict.map(Value::to_string),
-        }),
     }
 }

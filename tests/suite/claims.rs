@@ -143,10 +143,13 @@ async fn a_deferred_message_comes_back_with_its_attempt_refunded() {
 async fn a_report_while_the_claim_is_held_is_an_error() {
     let (world, _sidecar) = reserved("retry = { first = '0s' }").await;
     for call in ["fail({}, 'x')", "reject({}, 'x')", "defer({}, 1)"] {
-        let claim = world.db.claim().await;
-        let call = call.replace("{}", &format!("{}, {}", claim.id, claim.attempt));
-        world.db.refuses(&format!("select postbox.{call}"), "roll back first").await;
-        world.db.run("rollback").await;
+        for completed in [false, true] {
+            let claim = world.db.claim().await;
+            world.db.run(&format!("select postbox.complete({}) where {completed}", claim.id)).await;
+            let call = call.replace("{}", &format!("{}, {}", claim.id, claim.attempt));
+            world.db.refuses(&format!("select postbox.{call}"), "roll back first").await;
+            world.db.run("rollback").await;
+        }
     }
 }
 
@@ -360,4 +363,17 @@ async fn a_late_commit_below_the_floor_is_still_claimed() {
         )
         .await;
     assert_eq!(world.connect().await.handle().await.message_id, "a");
+}
+
+#[tokio::test]
+async fn a_serializable_claim_that_finds_nothing_holds_nobody_up() {
+    const BEGIN: &str = "begin isolation level serializable";
+    let world = World::new().await;
+    let _sidecar = world.start_inbox("").await;
+    let [idle, first, second] = [world.connect().await, world.connect().await, world.connect().await];
+    idle.run(&format!("{BEGIN}; select from postbox.claim('orders')")).await;
+    world.publish([message("1", "{}"), message("2", "{}")]).await;
+    world.until_stored(2).await;
+    assert_eq!(first.try_claim(BEGIN, 1).await.unwrap().len(), 1);
+    assert_eq!(second.try_claim(BEGIN, 1).await.unwrap().len(), 0, "serializable claims take turns");
 }

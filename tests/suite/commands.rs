@@ -75,6 +75,19 @@ async fn show_finds_a_message_wherever_it_is() {
 }
 
 #[tokio::test]
+async fn a_conflicts_differences_keep_every_digit() {
+    let world = World::new().await;
+    let _sidecar = world.start_inbox("").await;
+    let bodies =
+        [r#"{"a": [1, 123456789012345678901234567890], "b": 1}"#, r#"{"a": [1, 123456789012345678901234567891]}"#];
+    world.publish(bodies.map(|body| message("1", body))).await;
+    world.db.until("exists (select from postbox.quarantined_messages)").await;
+    let expected =
+        ["/a/1: was 123456789012345678901234567890, is 123456789012345678901234567891", "/b: was 1, is absent"];
+    world.cli(&["show", "1"]).expect(0, &expected);
+}
+
+#[tokio::test]
 async fn retry_gives_new_attempts_releases_the_key_and_is_recorded() {
     let (world, _sidecar) = troubled().await;
     world.cli(&["retry", "EVT-1"]).expect(0, &["Retried 1 message."]);

@@ -178,3 +178,46 @@ async fn a_batch_is_refused_once_another_sidecar_has_the_lease() {
     sidecar.until_state("orders", "standby").await;
     assert_eq!((world.db.count("postbox.inbox_messages").await, world.amqp.left_in(&world.queue).await), (0, 1));
 }
+
+#[tokio::test]
+async fn an_ordered_inbox_that_stays_full_does_not_use_up_deliveries() {
+    let mut world = World::new().await;
+    let proxy = Proxy::to(&world.amqp_url).await;
+    world.amqp_url = proxy.url.clone();
+    proxy.set(Flow::Narrow);
+    world.amqp.declare(&world.queue, &[("x-queue-type", "quorum"), ("x-delivery-limit", "1")]).await;
+    world.publish((0..400).map(|n| Message { body: vec![b'x'; 30_000], ..keyed(n, n) })).await;
+    world.configure(&inbox(&format!("{ORDERED}\nmax_pending = 100")));
+    let sidecar = world.launch(&[]).await;
+    sidecar.until_state("orders", "full").await;
+    // The worker makes a little room at a time.
+    until("all are stored", async || {
+        world.db.run("select postbox.complete_all(array_agg(id)) from postbox.claim('orders', 2)").await;
+        world.db.count("postbox.inbox_messages").await == 400
+    })
+    .await;
+    assert_stored_in_order(&world, 400).await;
+}
+
+#[tokio::test]
+async fn one_keys_long_line_is_not_read_for_other_keys() {
+    let world = World::new().await;
+    let sidecar = world.start_inbox(ORDERED).await;
+    world.publish((0..10_000).map(|n| keyed(n, "a key that is as long as a tenant and a UUID are"))).await;
+    world.until_stored(10_000).await;
+    world.db.kill_next("blocks its key").await;
+    sidecar.stop().await;
+    world.db.run("analyze").await;
+    let sidecar = world.replica().await;
+    world.publish((0..100).map(|n| keyed(format!("other {n}"), n))).await;
+    sidecar.until_metric(&["accepted"], 100).await;
+    let worker = world.connect().await;
+    worker.run("select postbox.complete_all(array_agg(id)) from postbox.claim('orders', 100)").await;
+    world.db.until("not exists (select from postbox.vacated)").await;
+
+    // A session reports what it has read when it ends.
+    drop((sidecar, worker));
+    world.db.until("(select count(*) = 1 from pg_stat_activity where datname = current_database())").await;
+    let read = "select idx_tup_read from pg_stat_user_indexes where indexrelname = 'unfinished_pkey'";
+    assert!(world.db.value::<i64>(read).await < 200_000);
+}

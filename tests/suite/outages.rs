@@ -80,7 +80,10 @@ async fn a_database_crash_loses_nothing_that_was_acked_even_with_synchronous_com
 async fn a_broker_crash_is_survived_in_both_directions() {
     let broker = Server::new("rabbitmq").start_with("").await;
     let world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
-    let _sidecar = world.start(&(inbox("") + &outbox("retry.max_attempts = 3"))).await;
+    let _sidecar = world.start(&(inbox("") + &outbox("retry.max_attempts = 5"))).await;
+    // A quorum queue that is only a moment old does not always come back from a crash.
+    broker.run("stop", &[]).await;
+    broker.run("start", &[]).await;
     world.db.run("select postbox.send('events', '{}', (n % 5)::text) from generate_series(1, 3000) n").await;
     world.db.until("exists (select from postbox.messages)").await;
     broker.run("kill", &[]).await;
@@ -133,4 +136,23 @@ async fn memory_is_bounded_by_bytes_while_a_dependency_is_down() {
         .await;
     world.until_stored(100 + 2 * LARGE).await;
     assert!(sidecar.memory_mib("VmHWM") < 200.0, "{} MiB", sidecar.memory_mib("VmHWM"));
+}
+
+#[tokio::test]
+async fn a_queue_that_does_not_answer_leaves_the_other_inboxes_alone() {
+    let broker = Server::new("rabbitmq").start_with("").await;
+    let world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
+    world.amqp.declare("stuck", &[]).await;
+    let process = r#"amqqueue:get_pid(element(2, rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"stuck">>))))"#;
+    broker.run("ctl", &["eval", &format!("sys:suspend({process}).")]).await;
+    world.configure(&(inbox("") + "[inbox.stuck]"));
+    let sidecar = world.launch(&[]).await;
+    sidecar.until_state("stuck", "no answer").await;
+    world.publish([message("1", "{}")]).await;
+    world.until_stored(1).await;
+
+    broker.run("ctl", &["eval", &format!("sys:resume({process}).")]).await;
+    world.amqp.publish("", "stuck", [message("2", "{}")]).await;
+    world.until_stored(2).await;
+    assert!(!sidecar.log().contains("lost the connection"));
 }

@@ -74,3 +74,16 @@ async fn retention_starts_when_the_claim_commits() {
     assert!(world.db.value::<bool>(&format!("select now() - '{committed}' >= interval '2s'")).await);
     world.db.until("not exists (select from postbox.finished)").await;
 }
+
+#[tokio::test]
+async fn a_conflict_admitted_as_new_stays_a_duplicate_after_its_original_is_pruned() {
+    let world = World::new().await;
+    let sidecar = world.start_inbox("keep_ids = '1s'").await;
+    world.publish([message("1", "first"), message("1", "second")]).await;
+    world.db.until("exists (select from postbox.quarantined_messages)").await;
+    world.cli(&["retry", "1", "--as-new"]).expect(0, &[]);
+    world.db.handle().await;
+    world.until_stored(1).await;
+    world.publish([message("1", "second")]).await;
+    sidecar.until_metric(&["duplicate"], 1).await;
+}

@@ -52,6 +52,11 @@ async fn every_table_works_under_a_publication_of_all_tables() {
         "pg_class c where relnamespace = 'postbox'::regnamespace and relkind = 'r' and relreplident = 'd'
                             and not exists (select from pg_index where indrelid = c.oid and indisprimary)";
     assert_eq!(world.db.count(without_identity).await, 0);
+    // As a subscriber's worker applies another server's claim.
+    world
+        .db
+        .run("set session_replication_role = replica; insert into postbox.outcomes values (now(), 1, 1, 'done', '{1}')")
+        .await;
 }
 
 #[tokio::test]

@@ -36,8 +36,8 @@ async fn every_way_of_sending_works() {
         select postbox.send('events'::varchar, 'words'::varchar, content_type => 'text/plain', headers => null::varchar);
         select postbox.send_bytes('events', '\x00ff');
         insert into postbox.outbox (outbox, payload) values ('events', '[5]');
-        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, headers, state, attempts)
-        values ('events', '', null, null, 'null', null, null)"#).await;
+        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state, attempts)
+        values ('events', '', null, '', '', 'null', null, null)"#).await;
     let received = world.amqp.receive(&world.queue, 6).await;
     let received: Vec<_> =
         received.iter().map(|d| (&d.data[..], d.properties.content_type().as_ref().unwrap().as_str())).collect();

@@ -55,6 +55,7 @@ create table postbox.messages (
   body             bytea,                      -- the decoded payload, where it differs
   constraint messages_identity unique (message_id, inbox_id, tenant, source, revision, edition)
 );
+create index messages_editions on postbox.messages (message_id) where edition > 0;
 
 -- One row per message that is not done:
 --   ready    can be claimed, with others, in order of turn
@@ -80,6 +81,8 @@ create table postbox.unfinished (
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = false);
 create index unfinished_ready on postbox.unfinished (inbox_id, turn) where state = 'ready';
 create index unfinished_waiting on postbox.unfinished (inbox_id, due_at) where state = 'waiting';
+-- Queries write `lane between X and X`. With `=`, the planner may take the order by id from the primary key instead,
+-- and read the whole backlog for each key. The same goes for `outbox` in the outbox's indexes.
 create index unfinished_held on postbox.unfinished (inbox_id, lane, id) where state = 'held';
 create index unfinished_dead on postbox.unfinished (inbox_id, (lane is null), id) where state = 'dead';
 create unique index unfinished_heads on postbox.unfinished (lane, inbox_id) where lane is not null and state <> 'held';
@@ -242,4 +245,4 @@ end $$;
 
 -- Advisory locks use two integers: one of these classes, then an inbox's id or the hash of an outbox's name.
 create function postbox.lock_class(purpose text) returns int language sql immutable
-return 1885500000 + array_position(array['intake', 'sweep', 'serial claim', 'relay', 'leases'], purpose);
+return 1885500000 + array_position(array['intake', 'sweep', 'serial claim', 'relay', 'leases', 'editions'], purpose);

@@ -3,7 +3,8 @@
 -- A claim does all the writing: it deletes the message's `unfinished` row and logs it as done. A check at commit time
 -- lets that stand only if complete() was called. These transaction-local settings, which follow savepoints, carry
 -- the state in between:
---   postbox.held     the ids that are claimed and not completed, as ',1,2,'
+--   postbox.taken    the ids that are claimed, as ',1,2,'
+--   postbox.held     those of them that are not completed
 --   postbox.claimed  'ready' or 'retry', with ' keyed' after it once a message with an ordering key was claimed
 
 create function postbox.floor_of(box int) returns setof postbox.floors language sql stable
@@ -11,6 +12,19 @@ begin atomic
   select * from postbox.floors f
   where f.inbox_id = box and f.at > statement_timestamp() - interval '10 seconds' order by f.at desc limit 1;
 end;
+
+-- Serializable claims of one inbox would abort each other, and each abort would cost an attempt, so they take turns.
+-- One that would find nothing gives its turn up again, by rolling the block back: its transaction may go on for long.
+create function postbox.serial_turn(box int, name text) returns boolean language plpgsql as $$
+begin
+  if pg_try_advisory_xact_lock(postbox.lock_class('serial claim'), box)
+      and exists (select from postbox.claimable(array[name])) then
+    return true;
+  end if;
+  raise sqlstate 'PB000';
+exception when sqlstate 'PB000' then
+  return false;
+end $$;
 
 -- A session's place in an inbox. For a tenth of a second it resumes from there, which spares it the inbox's settings,
 -- the retries, and the deleted rows at the front of the index. Losing it, as behind a pooler, costs only time.
@@ -51,9 +65,7 @@ begin
         raise exception 'claim needs a max_rows of at least 1' using errcode = 'invalid_parameter_value';
       elsif box.paused then
         return;
-      -- Serializable claims of one inbox would abort each other, and each abort would cost an attempt.
-      elsif current_setting('transaction_isolation') = 'serializable'
-          and not pg_try_advisory_xact_lock(postbox.lock_class('serial claim'), box.id) then
+      elsif current_setting('transaction_isolation') = 'serializable' and not postbox.serial_turn(box.id, wanted) then
         return;
       end if;
       mark := (wanted, box.id, box.claim_timeout_ms, coalesce(box.ready_turn, 0),
@@ -86,6 +98,7 @@ begin
   -- After a retry the bookmark serves once, so that retries and new messages take turns.
   so_far := set_config(slot, (wanted, mark.inbox_id, mark.timeout_ms, coalesce(last, mark.turn),
                               case when mark.once then 0 else mark.until end, used is not null)::text, false)
+    || set_config('postbox.taken', concat(current_setting('postbox.taken', true), ',', array_to_string(ids, ','), ','), true)
     || set_config('postbox.held', coalesce(nullif(current_setting('postbox.held', true), ''), ',')
                                   || array_to_string(ids, ',') || ',', true)
     || set_config('postbox.claimed', case when used is null then 'ready' else 'retry' end
@@ -122,7 +135,8 @@ end;
 
 create function postbox.require_completed() returns trigger language plpgsql as $$
 begin
-  if pg_catalog.current_setting('postbox.held') <> ',' then  -- also after RESET ALL
+  -- Null in a session that has never claimed, such as a replication worker. After RESET ALL it is '', and fails.
+  if pg_catalog.current_setting('postbox.held', true) <> ',' then
     raise exception 'cannot commit: claimed without postbox.complete: id %',
       left(btrim(current_setting('postbox.held'), ','), 200)
       using errcode = 'invalid_transaction_termination',
@@ -140,7 +154,7 @@ begin
   with done as materialized (
     select m.inbox_id, l.lane,
            (select h.id from postbox.unfinished h
-            where h.inbox_id = m.inbox_id and h.state = 'held' and h.lane = l.lane and h.id > m.id
+            where h.inbox_id = m.inbox_id and h.state = 'held' and h.lane between l.lane and l.lane and h.id > m.id
             order by h.lane, h.id limit 1) as successor
     from postbox.messages m, postbox.lane(m.tenant, m.ordering_key) l (lane)
     where m.id = any (ids) and m.ordering_key is not null),

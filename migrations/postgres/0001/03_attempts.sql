@@ -47,7 +47,7 @@ declare
   entry bigint;
   fresh boolean;
 begin
-  if strpos(current_setting('postbox.held', true), ',' || message || ',') > 0 then
+  if strpos(current_setting('postbox.taken', true), ',' || message || ',') > 0 then
     raise exception 'roll back first: this transaction still holds the claim on id %', message
       using errcode = 'active_sql_transaction',
             hint = 'Otherwise half a change would commit, and then repeat. Call this after the rollback.';

@@ -15,7 +15,11 @@ begin
   new.message_id := coalesce(nullif(new.message_id, ''), gen_random_uuid()::text);
   new.content_type := coalesce(nullif(new.content_type, ''),
     case when new.payload is null then 'application/octet-stream' else 'application/json' end);
-  new.ordering_key := nullif(new.ordering_key, '');
+  if '' in (new.ordering_key, new.tenant, new.routing_key, new.message_type, new.correlation_id) then  -- an ORM's "unset"
+    select nullif(new.ordering_key, ''), nullif(new.tenant, ''), nullif(new.routing_key, ''),
+           nullif(new.message_type, ''), nullif(new.correlation_id, '')
+    into new.ordering_key, new.tenant, new.routing_key, new.message_type, new.correlation_id;
+  end if;
   new.created_at := clock_timestamp();
   new.due_at := coalesce(new.deliver_at, new.created_at);
   new.state := case when new.deliver_at is null then 'ready' else 'waiting' end;

@@ -45,7 +45,8 @@ begin
   moved as (
     delete from postbox.unfinished u where u.id = any (array(
       select (select h.id from postbox.unfinished h
-              where h.inbox_id = box and h.state = 'held' and h.lane = t.lane order by h.lane, h.id limit 1)
+              where h.inbox_id = box and h.state = 'held' and h.lane between t.lane and t.lane
+              order by h.lane, h.id limit 1)
       from taken t
       where (select true from postbox.unfinished r
              where r.lane = t.lane and r.inbox_id = box and r.state <> 'held') is null))
@@ -67,7 +68,7 @@ begin
       and (select true from postbox.unfinished r
            where r.lane = n.lane and r.inbox_id = box and r.state <> 'held') is null
       and (select true from postbox.unfinished h
-           where h.inbox_id = box and h.state = 'held' and h.lane = n.lane
+           where h.inbox_id = box and h.state = 'held' and h.lane between n.lane and n.lane
            order by h.lane desc, h.id desc limit 1) is null as free
     from (select unnest(ids) as id, unnest(lanes) collate "C" as lane) n offset 0) p;
 end $$;
@@ -107,6 +108,7 @@ begin
 
   ids := array(select nextval('postbox.turns') from generate_series(1, cardinality(places)));
   if as_new then
+    perform pg_advisory_xact_lock(postbox.lock_class('editions'), box);
     editions := array(
       select (select coalesce(min(m.edition) filter (where m.fingerprint = e.fingerprint), max(m.edition) + e.place, 0)
               from postbox.messages m

@@ -184,6 +184,22 @@ begin
   end loop;
 end $$;
 
+-- A delivery is always inserted as edition 0, so while an identity has any edition left, one of them has to be that.
+create function postbox.forget(box int, ids bigint[]) returns void language plpgsql as $$
+declare
+  names text[];
+begin
+  perform pg_advisory_xact_lock_shared(postbox.lock_class('editions'), box);
+  delete from postbox.attempts a where a.id = any (ids);
+  with gone as (delete from postbox.messages m where m.id = any (ids) returning m.message_id)
+  select array_agg(g.message_id) into names from gone g;
+  update postbox.messages m set edition = 0
+  where m.message_id = any (names) and m.edition > 0 and m.edition = (
+    select min(e.edition) from postbox.messages e
+    where (e.message_id, e.inbox_id, e.tenant, e.source, e.revision)
+        = (m.message_id, m.inbox_id, m.tenant, m.source, m.revision));
+end $$;
+
 -- Removes about 2,000 expired ids or payloads. True: call again.
 create function postbox.prune(boxes int[]) returns boolean language plpgsql as $$
 declare
@@ -202,8 +218,7 @@ begin
        where f.inbox_id = inbox.id and not f.stripped and f.since < inbox.payloads_before order by f.since limit 200)
     loop
       if old.expired then
-        delete from postbox.messages m where m.id = any (old.ids);
-        delete from postbox.attempts a where a.id = any (old.ids);
+        perform postbox.forget(inbox.id, old.ids);
         delete from postbox.finished f where f.ctid = old.ctid;
       else
         update postbox.messages m set payload = null, body = null, headers = null, properties = null, form = 0

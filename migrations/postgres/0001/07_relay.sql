@@ -22,7 +22,8 @@ begin
   select b.name from unnest(names, after_ids) b (name, after_id)
   where b.after_id > (select s.last_value from postbox.outbox_id_seq s) or coalesce(
     (select true from postbox.outbox o
-     where o.outbox = b.name and o.state = 'ready' and o.id > b.after_id order by o.outbox, o.id limit 1),
+     where o.outbox between b.name and b.name and o.state = 'ready' and o.id > b.after_id
+     order by o.outbox, o.id limit 1),
     (select true from postbox.outbox o
      where o.outbox = b.name and o.state = 'waiting' and o.due_at <= now() order by o.due_at limit 1));
 end $$;
@@ -115,9 +116,9 @@ begin
         (select f.id, coalesce(octet_length(f.payload), octet_length(f.payload_bytes))
                       + coalesce(pg_column_size(f.headers), 0)
          from postbox.outbox f
-         where f.outbox = box and f.lane = head.lane and (f.state = 'held') = true
+         where f.outbox = box and f.lane between head.lane and head.lane and (f.state = 'held') = true
            and f.id not in (select unnest(known))
-         order by f.state = 'held', f.id limit max_per_key - 1)) line
+         order by f.lane, f.state = 'held', f.id limit max_per_key - 1)) line
       limit (max_rows + 1) / 2) l) c;
 
   select array_agg(c.id) filter (where c.fits and not c.blocked) as ids,
@@ -137,7 +138,7 @@ begin
                where a.outbox = box and a.lane = postbox.lane(o.tenant, o.ordering_key)
                order by a.state = 'held' desc, a.id desc limit 1) is not null as blocked
       from postbox.outbox o
-      where o.outbox = any (array[box]) and o.state = 'ready' and o.id > after_id
+      where o.outbox between box and box and o.state = 'ready' and o.id > after_id
         and o.id not in (select unnest(known))
       order by o.outbox, o.id limit max_rows - cardinality(due.ids)) r) c;
 

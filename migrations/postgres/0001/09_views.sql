@@ -76,7 +76,7 @@ select 'outbox', b.name, b.paused, r.count + a.count - a.dead, a.waiting, a.dead
        (select count(*) from postbox.outbox o
         where o.outbox = b.name and o.state in ('waiting', 'dead') and o.lane is not null and o.attempts > 0),
        date_part('epoch', now() - least(case when a.first <= now() then a.first end, (
-         select o.created_at from postbox.outbox o where o.outbox = b.name and o.state = 'ready'
+         select o.created_at from postbox.outbox o where o.outbox between b.name and b.name and o.state = 'ready'
          order by o.outbox, o.id limit 1))),
        false, t.published, (select a.host from active a where a.name = 'relay ' || b.name),
        exists (select from active a where a.name = 'upkeep outbox ' || b.name)

@@ -36,7 +36,7 @@ export function payload(label, story, marked) {
 }
 
 /**
- * The differences are found here, in the text, because the API's own list holds numbers as doubles past 64 bits.
+ * The differences are found here, because marking them needs their places in the text.
  * @param {Story} original
  * @param {Story} conflict
  */

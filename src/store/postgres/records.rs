@@ -96,19 +96,19 @@ impl Records for Postgres {
     }
 
     async fn find(&self, side: Side, filter: &Filter, after: i64, limit: usize) -> Result<Vec<Entry>> {
+        // A walk in order of id reads each row once over all pages. A search by id must not be planned as one.
+        let (settings, fence) = match filter.message_id.is_some() || filter.id.is_some() {
+            true if side == Side::Outbox => (String::new(), "offset 0"),
+            true => (BY_INDEX.into(), "offset 0"),
+            false => (format!("{BY_INDEX}; set local enable_sort = off"), ""),
+        };
         let sql = format!(
             "select to_json(p) from (
-               select '{}' as side, *, date_part('epoch', now() - created_at) as age_seconds {} and id > {after}
-               order by id limit {limit}) p",
+               select '{}' as side, *, date_part('epoch', now() - created_at) as age_seconds
+               from (select * {} {fence}) m where id > {after} order by id limit {limit}) p",
             side.name(),
             matching(side, filter)
         );
-        // A walk in order of id reads each row once over all pages. A search by id is better off without it.
-        let settings = match filter.message_id.is_some() || filter.id.is_some() {
-            true if side == Side::Outbox => String::new(),
-            true => BY_INDEX.into(),
-            false => format!("{BY_INDEX}; set local enable_sort = off"),
-        };
         decode(&self.filtered(&settings, sql, filter).await?)
     }
 

@@ -21,6 +21,8 @@ pub enum Flow {
     Open,
     /// Each way.
     Delayed(Duration),
+    /// About 10 MB a second.
+    Narrow,
     /// Ends every connection, and refuses new ones.
     Cut,
     /// Connections stay open and carry nothing, ever again.
@@ -111,6 +113,9 @@ async fn pump(
         while let Some((at, bytes)) = on_the_way.recv().await {
             if at > Instant::now() {
                 tokio::time::sleep_until(at).await;
+            }
+            if *flow.borrow() == Flow::Narrow {
+                tokio::time::sleep(Duration::from_micros(bytes.len() as u64 / 10)).await;
             }
             if to.write_all(&bytes).await.is_err() {
                 break;
