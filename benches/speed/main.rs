@@ -9,13 +9,14 @@ mod sql;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/suite/support/mod.rs"]
 mod support;
+mod timing;
 mod workload;
 
 use std::{os::unix::process::CommandExt, process::Command};
 
 const USUAL: [&str; 6] = ["ingest", "relay", "claim", "send", "latency", "idle"];
-/// These take many minutes, and gigabytes of disk.
-const LONG: [&str; 3] = ["sizes", "strain", "operator"];
+/// These take minutes each, and up to 5 GB of disk.
+const LONG: [&str; 4] = ["sizes", "strain", "operator", "takeover"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -37,8 +38,9 @@ async fn main() {
             "relay" => broker::relay().await,
             "claim" => sql::claim().await,
             "send" => sql::send().await,
-            "latency" => broker::latency().await,
-            "idle" => broker::idle().await,
+            "takeover" => timing::takeover().await,
+            "latency" => timing::latency().await,
+            "idle" => timing::idle().await,
             "sizes" => broker::sizes().await,
             "strain" => sql::strain().await,
             _ => operator::commands().await,

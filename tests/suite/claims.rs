@@ -161,7 +161,7 @@ async fn a_late_report_neither_waits_for_nor_harms_a_later_attempt() {
     let worker = world.connect().await;
     let second = worker.claim().await;
     let report_all = async || {
-        for (verb, argument) in [("reject", "'late'"), ("fail", "'late'"), ("defer", "60")] {
+        for (verb, argument) in [("fail", "'late'"), ("reject", "'late'"), ("defer", "60")] {
             assert!(!world.db.report(verb, &first, argument).await);
         }
     };
@@ -270,13 +270,24 @@ async fn a_poison_message_costs_its_batch_neighbours_one_attempt() {
         if batch.iter().any(|claim| claim.message_id == "4") {
             world.db.run("rollback").await;
         } else if let Some(claim) = batch.first() {
-            assert_eq!(world.db.count("postbox.claim('orders')").await, 0, "a retry has its transaction to itself");
             world.db.complete(claim).await;
         }
         world.db.count("postbox.inbox_messages where (state, attempts) in (('done', 1), ('dead', 3))").await == 10
     })
     .await;
     assert_eq!(world.db.state_of("4").await, "dead/3");
+}
+
+#[tokio::test]
+async fn a_retry_has_its_transaction_to_itself() {
+    let (world, _sidecar) = reserved("retry.first = '0s'").await;
+    let claim = world.db.claim().await;
+    world.db.run("rollback").await;
+    world.db.report("fail", &claim, "'once'").await;
+    world.publish([message("new", "{}")]).await;
+    world.until_stored(2).await;
+    let batch = world.db.claim_now(100).await;
+    assert_eq!((batch.len(), batch[0].attempt, world.db.count("postbox.claim('orders')").await), (1, 2, 0));
 }
 
 #[tokio::test]

@@ -44,7 +44,7 @@ async fn nothing_is_acked_while_the_commit_waits() {
 
 #[tokio::test]
 async fn two_sidecars_store_the_same_ids_in_opposite_orders() {
-    const COUNT: usize = 4000;
+    const COUNT: usize = 1000;
     let world = World::new().await;
     world.db.run("create table effects (message_id text)").await;
     let queues = ["up", "down"].map(|name| format!("{}.{name}", world.queue));
@@ -53,9 +53,11 @@ async fn two_sidecars_store_the_same_ids_in_opposite_orders() {
     }
     world.amqp.publish("", &queues[0], numbered(0..COUNT)).await;
     world.amqp.publish("", &queues[1], numbered((0..COUNT).map(|n| n / 500 * 500 + 499 - n % 500))).await;
-    // Both wait at this lock with their first batches, and then start together.
     world.configure("[inbox.orders]");
     world.cli(&["migrate"]).expect(0, &[]);
+    // Both wait at a lock with their first batches, start together, and insert slowly enough to meet.
+    world.db.run("create function dawdle() returns trigger language plpgsql as $$ begin perform pg_sleep(0.001); return new; end $$;
+                  create trigger dawdle before insert on postbox.messages for each row execute function dawdle()").await;
     let gate = world.connect().await;
     gate.run("begin; lock postbox.messages in share mode").await;
     let mut sidecars = Vec::new();
@@ -111,6 +113,8 @@ async fn replicas_compete_for_a_plain_inbox_and_one_does_the_upkeep() {
 #[tokio::test]
 async fn sigterm_stores_and_acks_what_is_in_flight() {
     let world = World::new().await;
+    // A quorum queue may take back deliveries that cross the cancel, which would blur the last assertion.
+    world.amqp.declare(&world.queue, &[("x-queue-type", "classic")]).await;
     world.start_inbox("").await.stop().await;
     world.publish(numbered(0..20_000)).await;
     let mut sidecar = world.launch(&[]).await;

@@ -67,6 +67,7 @@ async fn a_database_crash_loses_nothing_that_was_acked_even_with_synchronous_com
     let database = Server::new("postgres").start_with("synchronous_commit = off\nwal_writer_delay = 10s").await;
     let mut world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
     let sidecar = world.start_inbox("").await;
+    world.db.run("checkpoint").await;
     world.publish((0..10).map(|n| message(n, "{}"))).await;
     sidecar.until_metric(&["accepted"], 10).await;
     database.run("kill", &[]).await;
@@ -80,11 +81,12 @@ async fn a_database_crash_loses_nothing_that_was_acked_even_with_synchronous_com
 async fn a_broker_crash_is_survived_in_both_directions() {
     let broker = Server::new("rabbitmq").start_with("").await;
     let world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
-    let _sidecar = world.start(&(inbox("") + &outbox("retry.max_attempts = 5"))).await;
+    let sidecar = world.start(&(inbox("") + &outbox("retry.max_attempts = 5"))).await;
     // A quorum queue that is only a moment old does not always come back from a crash.
     broker.run("stop", &[]).await;
     broker.run("start", &[]).await;
-    world.db.run("select postbox.send('events', '{}', (n % 5)::text) from generate_series(1, 3000) n").await;
+    sidecar.until_healthy().await;
+    world.db.run("select postbox.send('events', '{}', (n % 2)::text) from generate_series(1, 3000) n").await;
     world.db.until("exists (select from postbox.messages)").await;
     broker.run("kill", &[]).await;
     assert!(world.db.count("postbox.outbox").await > 0);

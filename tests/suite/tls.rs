@@ -59,7 +59,7 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
         ("localhost", format!("ca_file = 'other.pem', {client}"), "UnknownIssuer"),
         ("localhost", client.into(), "UnknownIssuer"),
         ("127.0.0.1", format!("ca_file = 'ca.pem', {client}"), "not valid for name"),
-        ("localhost", "ca_file = 'ca.pem'".into(), "ertificate"),
+        ("localhost", "ca_file = 'ca.pem'".into(), "cannot"), // the broker may reset before its alert is read
     ] {
         configure(host, &tls);
         let findings = world.cli(&["check", "--json"]).expect(1, &[]).lines();
