@@ -22,6 +22,7 @@ use std::{
 const SWEEP_FASTEST: Duration = Duration::from_millis(20);
 const SWEEP_SLOWEST: Duration = Duration::from_millis(400);
 const FOLD_EVERY: Duration = Duration::from_secs(1);
+const STORE_POLICY_EVERY: Duration = Duration::from_secs(60);
 const THOROUGH_FOLD_EVERY: Duration = Duration::from_secs(3);
 
 struct Duty {
@@ -55,14 +56,15 @@ impl Upkeep {
         self.duties.iter().position(|duty| *duty.id.lock().unwrap() == Some(id))
     }
 
-    /// A new holder stores its own policy, so that what an older replica wrote last cannot outlive a rollout.
-    async fn take_up_duties(&self) -> Result<()> {
+    /// The holder stores its own policy, at first and `again` now and then, so that what an older replica wrote last
+    /// cannot outlive a rollout.
+    async fn take_up_duties(&self, again: bool) -> Result<()> {
         for (duty, inbox) in self.duties.iter().zip(&self.context.config.inboxes) {
             let known = *duty.id.lock().unwrap();
             let id = match known {
                 _ if !duty.lease.is_held() => None,
-                Some(id) => Some(id),
-                None => Some(self.context.store.register_inbox(inbox, Register::Policy).await?.id),
+                Some(id) if !again => Some(id),
+                _ => Some(self.context.store.register_inbox(inbox, Register::Policy).await?.id),
             };
             *duty.id.lock().unwrap() = id;
         }
@@ -71,9 +73,13 @@ impl Upkeep {
 
     /// Counts abandoned attempts and wakes stranded keys: often while there are any, and slowly otherwise.
     pub async fn sweep(self: Arc<Self>) {
-        let interval = &Mutex::new(SWEEP_FASTEST);
+        let (interval, stored) = (&Mutex::new(SWEEP_FASTEST), &Mutex::new(Instant::now()));
         let step = || async {
-            self.take_up_duties().await?;
+            let again = stored.lock().unwrap().elapsed() > STORE_POLICY_EVERY;
+            self.take_up_duties(again).await?;
+            if again {
+                *stored.lock().unwrap() = Instant::now();
+            }
             let (ids, began) = (self.held_ids(), Instant::now());
             let swept = if ids.is_empty() { Vec::new() } else { self.context.store.sweep(&ids).await? };
             for index in swept.iter().filter(|swept| swept.wake).filter_map(|swept| self.index_of(swept.inbox)) {

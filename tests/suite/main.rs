@@ -8,6 +8,7 @@ mod check;
 mod claims;
 mod commands;
 mod config;
+mod faults;
 mod http;
 mod identity;
 mod intake;

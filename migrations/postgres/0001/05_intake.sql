@@ -78,13 +78,14 @@ end $$;
 -- The arrays come sorted by identity, so that concurrent batches take their index locks in one order and cannot
 -- deadlock. `places` has each event's position in order of delivery, from 1. `me` is null where no lease applies.
 create function postbox.accept(
-  box int, version int, ordered boolean, me text, rule int, as_new boolean, places int[], message_ids text[],
+  box_name text, version int, ordered boolean, me text, rule int, as_new boolean, places int[], message_ids text[],
   tenants text[], sources text[], revisions text[], fingerprints bytea[], keys text[], types text[],
   content_types text[], routing_keys text[], header_texts text[], property_texts text[], payloads bytea[],
   bodies bytea[], forms smallint[])
 returns table (place int, conflict boolean) language plpgsql as $$
 declare
-  inbox    record;
+  -- By name, because after a restore an id may be another inbox's.
+  box      int := (select i.id from postbox.inboxes i where i.name = box_name collate "C");
   ids      bigint[];
   editions int[];
   stored   bigint[];
@@ -99,11 +100,10 @@ begin
   else
     perform pg_advisory_xact_lock_shared(postbox.lock_class('intake'), box);
   end if;
-  select i.name, i.selectors_version into inbox from postbox.inboxes i where i.id = box;
-  if inbox.selectors_version is distinct from version then
+  if (select i.selectors_version from postbox.inboxes i where i.id = box) is distinct from version then
     raise exception 'the inbox''s selectors have changed' using errcode = 'PB001';
   elsif me is not null then
-    perform postbox.require_lease('consume ' || inbox.name, me);
+    perform postbox.require_lease('consume ' || box_name, me);
   end if;
 
   ids := array(select nextval('postbox.turns') from generate_series(1, cardinality(places)));
@@ -142,7 +142,7 @@ begin
   -- Written for a batch of duplicates too: its commit then waits until their originals are durable.
   insert into postbox.outcomes (inbox_id, count, outcome) values (box, cardinality(stored), 'accepted');
   if cardinality(stored) + promoted > 0 then
-    perform pg_notify('postbox', inbox.name);
+    perform pg_notify('postbox', box_name);
   end if;
 
   if cardinality(stored) < cardinality(places) then

@@ -128,7 +128,7 @@ async fn insert_events(transaction: &mut Transaction<'_>, batch: &Batch<'_>) -> 
         "select * from postbox.accept($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18,
                                       $19, $20, $21)",
     );
-    call = (call.bind(batch.registration.id).bind(batch.registration.selectors_version).bind(ordered).bind(sidecar))
+    call = (call.bind(&batch.inbox.name).bind(batch.registration.selectors_version).bind(ordered).bind(sidecar))
         .bind(selectors::fingerprint_rule(batch.inbox))
         .bind(as_new)
         .bind(sorted.iter().map(|(place, ..)| *place).collect::<Vec<_>>());
@@ -175,7 +175,7 @@ async fn quarantine(
                = (n.reason, n.detail, n.message_id, n.tenant, n.source, n.revision, n.ordering_key, n.message_type)
              from unnest($2, $3, $4, $5, $6, $7, $8, $9, $10)
                n (reason, detail, message_id, tenant, source, revision, ordering_key, message_type, id)
-             where q.id = n.id and q.inbox_id = $1"
+             where q.id = n.id and q.inbox_id = (select id from postbox.inboxes where name = $1)"
         }
         // Ids follow the order of delivery, which a retry keeps. Rows are written in order of digest, so that
         // concurrent batches cannot deadlock.
@@ -184,7 +184,8 @@ async fn quarantine(
                id, inbox_id, copies, reason, detail, message_id, tenant, source, revision, ordering_key, message_type,
                digest, headers, properties, exchange, routing_key, raw_properties, payload)
              overriding system value
-             select distinct on (digest) id, $1, count(*) over (partition by digest), reason, detail, message_id, tenant,
+             select distinct on (digest) id, (select i.id from postbox.inboxes i where i.name = $1),
+                    count(*) over (partition by digest), reason, detail, message_id, tenant,
                     source, revision, ordering_key, message_type, digest, headers, properties, exchange, routing_key,
                     raw_properties, payload
              from (select nextval('postbox.quarantine_id_seq') as id, *
@@ -195,7 +196,7 @@ async fn quarantine(
              on conflict (inbox_id, digest) do update set copies = q.copies + excluded.copies"
         }
     });
-    call = (call.bind(batch.registration.id))
+    call = (call.bind(&batch.inbox.name))
         .bind(refusals.iter().map(|refusal| refusal.reason.name()).collect::<Vec<_>>())
         .bind(refusals.iter().map(|refusal| refusal.detail.as_str()).collect::<Vec<_>>());
     let labels: [fn(&Labels) -> &Option<String>; 6] =
