@@ -84,7 +84,8 @@ pub async fn commands() {
     let (seconds, [median, slowest]) =
         (began.elapsed().as_secs_f64(), [0.5, 1.0].map(|fraction| quantile(&mut waits, fraction)));
     println!(
-        "  retrying all the dead took {seconds:.1} s; a new message meanwhile took {median:.0} ms to store, and at most {slowest:.0}"
+        "  retrying all the dead took {seconds:.1} s; \
+           a new message meanwhile took {median:.0} ms to store, and at most {slowest:.0}"
     );
     drop(sidecar);
     discard(world).await;

@@ -116,11 +116,6 @@ pub async fn strain() {
         "a held snapshot, after 1 million",
         "a held snapshot, after 2 million",
     ];
-    let hold_snapshot = async |world: &World| {
-        let holder = world.connect().await;
-        holder.run("begin isolation level repeatable read; select count(*) from stock").await;
-        holder
-    };
     let passed = |condition: &str| if condition.ends_with("1 million") { 1_000_000 } else { 2_000_000 };
     compare("Claim 1 under strain, messages a second", &conditions, 1, async |condition| {
         let world = shop().await;
@@ -140,35 +135,45 @@ pub async fn strain() {
     })
     .await;
 
-    let conditions = [
-        "undisturbed",
-        "2 million pending, no statistics",
-        "a held snapshot, after 1 million",
-        "200,000 behind a dead row",
-        "1 million scheduled",
-    ];
-    compare("Outbox to broker under strain, messages a second", &conditions, 1, async |condition| {
-        let (world, load) = (shop().await, Load::USUAL);
-        world.db.run("alter table postbox.outbox set (autovacuum_enabled = off)").await;
-        let _holder = if condition.contains("snapshot") { Some(hold_snapshot(&world).await) } else { None };
-        let rows = |count| format!("insert into postbox.outbox (outbox, payload, ordering_key, deliver_at) select 'events', '{{}}', KEY, AT from generate_series(1, {count})");
-        if condition.contains("snapshot") {
-            world.db.run(&(rows(1_000_000).replace("KEY, AT", "null, null") + "; delete from postbox.outbox")).await;
-        } else if condition.contains("scheduled") {
-            world.db.run(&rows(1_000_000).replace("KEY, AT", "null, now() + '1 day'")).await;
-        } else if condition.contains("dead") {
-            world.db.run(&rows(200_001).replace("KEY, AT", "'stuck', null")).await;
-            world.db.run("update postbox.outbox set headers = '{\"CC\": 1}' where id = 1").await;
-            let sidecar = world.start(&outbox("")).await;
-            world.db.until("not exists (select from postbox.outbox where state = 'ready')").await;
-            sidecar.stop().await;
-        }
-        Load { count: if condition.contains("pending") { 2_000_000 } else { load.count }, ..load }.fill_outbox(&world.db, "n % 1000").await;
-        world.db.run("checkpoint").await;
-        world.configure(&outbox(""));
-        let rate = rate_of(&world, "published", load).await.0;
-        discard(world).await;
-        rate
-    })
-    .await;
+    let conditions = [conditions[0], conditions[1], conditions[2], "200,000 behind a dead row", "1 million scheduled"];
+    compare("Outbox to broker under strain, messages a second", &conditions, 1, strained_relay).await;
+}
+
+async fn hold_snapshot(world: &World) -> Db {
+    let holder = world.connect().await;
+    holder.run("begin isolation level repeatable read; select count(*) from stock").await;
+    holder
+}
+
+async fn add_rows(world: &World, count: usize, key: &str, deliver_at: &str) {
+    let sql = format!(
+        "insert into postbox.outbox (outbox, payload, ordering_key, deliver_at)
+         select 'events', '{{}}', {key}, {deliver_at} from generate_series(1, {count})"
+    );
+    world.db.run(&sql).await;
+}
+
+async fn strained_relay(condition: &str) -> f64 {
+    let (world, load) = (shop().await, Load::USUAL);
+    world.configure(&outbox(""));
+    world.db.run("alter table postbox.outbox set (autovacuum_enabled = off)").await;
+    let _holder = if condition.contains("snapshot") { Some(hold_snapshot(&world).await) } else { None };
+    if condition.contains("snapshot") {
+        add_rows(&world, 1_000_000, "null", "null").await;
+        world.db.run("delete from postbox.outbox").await;
+    } else if condition.contains("scheduled") {
+        add_rows(&world, 1_000_000, "null", "now() + '1 day'").await;
+    } else if condition.contains("dead") {
+        add_rows(&world, 200_001, "'stuck'", "null").await;
+        world.db.run(r#"update postbox.outbox set headers = '{"CC": 1}' where id = 1"#).await;
+        let sidecar = world.replica().await;
+        world.db.until("not exists (select from postbox.outbox where state = 'ready')").await;
+        sidecar.stop().await;
+    }
+    let count = if condition.contains("pending") { 2_000_000 } else { load.count };
+    Load { count, ..load }.fill_outbox(&world.db, "n % 1000").await;
+    world.db.run("checkpoint").await;
+    let rate = rate_of(&world, "published", load).await.0;
+    discard(world).await;
+    rate
 }

@@ -35,7 +35,8 @@ impl Load {
         db.run(&format!(
             "insert into postbox.outbox (outbox, payload, ordering_key)
              select 'events', '\"' || noise || '\"', {key} from generate_series(1, {count}) n,
-               (select left(string_agg(md5(m::text), ''), {bytes} - 2) from generate_series(0, {bytes} / 32) m) s (noise)"
+               (select left(string_agg(md5(m::text), ''), {bytes} - 2)
+                from generate_series(0, {bytes} / 32) m) s (noise)"
         ))
         .await;
     }
@@ -54,7 +55,8 @@ pub async fn fill_inbox(db: &Db, count: usize, state: &str, keys: Option<usize>)
     let held = keys.map_or("false".into(), |keys| format!("row_number() over (order by id) > {keys}"));
     db.run(&format!(
         r#"with made as (
-             insert into postbox.messages (id, received_at, inbox_id, edition, fingerprint_rule, form, message_id, tenant,
+             insert into postbox.messages (id, received_at, inbox_id, edition, fingerprint_rule, form,
+                                           message_id, tenant,
                                            source, revision, fingerprint, ordering_key, headers, properties, payload)
              select nextval('postbox.turns'), now(), 1, 0, 0, 2, md5(random()::text), '', '', '', '\x00', {key}, '{{}}',
                     '{{"delivery_mode":2}}', convert_to('{{"p":"' || repeat('x', 248) || '"}}', 'UTF8')

@@ -62,7 +62,10 @@ impl Connection {
             uri.vhost = "/".into();
         }
         let tls = endpoint.tls.clone().unwrap_or_default();
-        let socket = transport::dial(&uri, &tls).await.map_err(|error| Error::Unavailable(error.to_string()))?;
+        let socket = transport::dial(&uri, &tls).await.map_err(|error| match error.to_string() {
+            text if text.contains("InvalidContentType") => Error::NeedsOperator("that port does not speak TLS".into()),
+            text => Error::Unavailable(text),
+        })?;
 
         let (ours, theirs) = tokio::io::duplex(PIPE_BYTES);
         let (routes, cause, ended) =

@@ -49,7 +49,7 @@ impl Subscription {
                 end = self.consumer.next() => return match end {
                     Some(Err(error)) => Err(classify(&error)),
                     _ if self.cancelled => Ok(None),
-                    _ => Err(Error::Unavailable("the broker ended the subscription: the queue was deleted, or moved".into())),
+                    _ => Err(Error::Unavailable("the broker ended the subscription: is the queue gone?".into())),
                 },
                 () = self.connection.ended() => return Err(self.connection.lost()),
             },

@@ -61,19 +61,22 @@ pub enum Command {
         #[arg(long)]
         as_new: bool,
     },
-    /// Drop messages for good. An inbox keeps the id, so that a redelivery stays a duplicate
+    /// Drop messages for good. A dead or pending event keeps its id, so that a redelivery stays a duplicate
     Discard(Target),
     /// Stop consuming and claiming for an inbox, or publishing for an outbox, on every replica
     Pause(Place),
     /// Undo pause
     Resume(Place),
-    /// Accept an inbox's changed identity selectors. A message stored under the old ones runs again if it is redelivered
+    /// Accept an inbox's changed identity selectors. An earlier message runs again if it is redelivered
     Confirm {
         /// The inbox
         name: String,
     },
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -107,6 +110,7 @@ pub struct List {
 
 #[derive(Args)]
 pub struct Show {
+    /// The id that its producer, or `send`, gave it
     #[arg(required_unless_present = "id", conflicts_with = "id")]
     pub message_id: Option<String>,
     /// A row as `list` prints it, such as quarantine:12, for a message without an id of its own
@@ -124,7 +128,7 @@ pub struct Show {
 pub struct Target {
     /// The message. Without it, all that match the filters
     pub message_id: Option<String>,
-    /// Which messages [default: dead and quarantine]
+    /// Which messages [default: dead and quarantine; for `retry MESSAGE_ID`, one that waits for an attempt too]
     #[arg(long, value_delimiter = ',')]
     pub state: Vec<Shelf>,
     /// One row as `list` prints it, such as quarantine:12
@@ -135,7 +139,7 @@ pub struct Target {
     /// Only say what would change
     #[arg(long)]
     pub dry_run: bool,
-    /// Do not ask before changing more than one message
+    /// Do not ask before a change by filter, or to several messages
     #[arg(long, short)]
     pub yes: bool,
 }

@@ -43,15 +43,11 @@ impl Session<'_> {
             });
             return self.report(&Tally::default(), target.dry_run).map(|()| Exit::NoMatch);
         }
-        if target.dry_run {
-            if !self.json {
-                self.preview(&plan).await?;
-                output::line(format!("Would {verb} {}.", output::messages(plan.total())))?;
-            }
-            return self.report(&Tally { matched: plan.total(), ..Tally::default() }, true).map(|()| Exit::Done);
-        }
-        if !target.yes && (plan.total() > 1 || !is_single) && !self.ask(verb, &plan).await? {
-            return Ok(Exit::Incomplete);
+        let dry_run = target.dry_run;
+        if dry_run && !self.json {
+            self.preview(&plan).await?;
+        } else if !dry_run && !target.yes && (plan.total() > 1 || !is_single) && !self.ask(verb, &plan).await? {
+            return self.report(&Tally { matched: plan.total(), ..Tally::default() }, false).map(|()| Exit::Incomplete);
         }
 
         let mut shown = Instant::now();
@@ -61,8 +57,10 @@ impl Session<'_> {
                 output::note(format!("{} of {}", tally.changed + tally.left.values().sum::<u64>(), tally.matched));
             }
         };
-        let tally = self.operator.carry_out(&plan, Change { actor: &self.actor, conflicts_as_new }, progress).await?;
-        self.report(&tally, false)?;
+        let tally =
+            self.operator.carry_out(&plan, Change { actor: &self.actor, conflicts_as_new, dry_run }, progress).await?;
+        self.report(&tally, dry_run)?;
+        let (done, left) = if dry_run { (&*format!("Would {verb}"), "Would leave") } else { (done, "Left") };
         if !self.json {
             let copies = if tally.duplicates > 0 {
                 format!(", of which {} had been accepted already", tally.duplicates)
@@ -70,21 +68,22 @@ impl Session<'_> {
                 String::new()
             };
             output::line(format!("{done} {}{copies}.", output::messages(tally.changed)))?;
-            tally
-                .left
-                .iter()
-                .try_for_each(|(cause, count)| output::line(format!("Left {}: {cause}.", output::messages(*count))))?;
+            tally.left.iter().try_for_each(|(cause, count)| {
+                output::line(format!("{left} {}: {cause}.", output::messages(*count)))
+            })?;
         }
         if !conflicts_as_new && tally.left.keys().any(|cause| cause.contains("conflict")) {
             output::note(
                 "`postbox show` compares a conflict with its original. --as-new admits it, so that both apply.",
             );
         }
-        Ok(if tally.left.is_empty() { Exit::Done } else { Exit::Incomplete })
+        Ok(if tally.left.is_empty() || dry_run { Exit::Done } else { Exit::Incomplete })
     }
 
     fn report(&self, Tally { matched, changed, duplicates, left }: &Tally, dry_run: bool) -> Result<()> {
-        let tally = json!({ "matched": matched, "changed": changed, "duplicates": duplicates, "left": left, "dry_run": dry_run });
+        let tally = json!({
+            "matched": matched, "changed": changed, "duplicates": duplicates, "left": left, "dry_run": dry_run,
+        });
         Ok(output::json(self.json.then_some(tally))?)
     }
 

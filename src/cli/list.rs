@@ -72,10 +72,12 @@ impl Session<'_> {
 
 fn status_row(status: &Status) -> [String; 9] {
     let waiting = format!("{} waiting for a retry or a set time", status.waiting);
+    let work = if status.side == Side::Inbox { "consuming" } else { "relaying" };
+    let idle = format!("not {work}: the sidecar's /healthz says why");
     let notes = [
         (status.paused, "paused"),
         (!status.served, "no sidecar serves it"),
-        (status.served && status.active.is_none() && !status.paused, "not relaying: the sidecar's /healthz says why"),
+        (status.served && status.active.is_none() && !status.paused && !status.full, &idle),
         (status.full, "at max_pending, so the backlog stays in the broker"),
         (status.waiting > 0, &waiting),
     ];

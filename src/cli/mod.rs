@@ -11,7 +11,9 @@ pub use arguments::Arguments;
 
 use crate::{
     config::{Config, Needs},
-    daemon, log,
+    daemon,
+    error::Error,
+    log,
     operator::Operator,
     store::{self, records::Action},
 };
@@ -30,6 +32,8 @@ enum Exit {
     Usage = 2,
     NoMatch = 3,
     Incomplete = 4,
+    /// What a shell reports for SIGPIPE. The command did not finish, so it must not look as if it had succeeded.
+    PipeClosed = 141,
 }
 
 /// What the commands that use the database share.
@@ -47,7 +51,7 @@ pub async fn run(arguments: Arguments) -> ExitCode {
         Err(error)
             if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
-            Exit::Done
+            Exit::PipeClosed
         }
         Err(error) => {
             output::note(format!("postbox: {error:#}"));
@@ -73,14 +77,18 @@ async fn dispatch(Arguments { config: path, json, command }: Arguments) -> Resul
         Err(problems) => return setup::refuse_config(&path, &problems, json && matches!(command, Command::Check)),
     };
     if let Command::Run = command {
-        log::init(&config);
+        log::init(if json { Some(true) } else { config.log_json }, config.log_level);
         return daemon::run(config).await.map(|()| Exit::Done);
     }
 
     let store = store::open(&config);
     let session = Session { operator: Operator { store: &*store, config: &config }, json, actor: actor() };
     if !matches!(command, Command::Check | Command::Migrate(_)) {
-        store.prepare(false).await?;
+        let is_denied = |error: &Error| error.to_string().contains("permission denied");
+        store.prepare(false).await.map_err(|error| match is_denied(&error) {
+            true => error.context("this role needs `postbox migrate --grant-sidecar ROLE`"),
+            false => error,
+        })?;
     }
     match command {
         Command::Check => session.check().await,

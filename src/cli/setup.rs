@@ -30,6 +30,10 @@ fn grants(migrate: &Migrate) -> Vec<(String, Grant)> {
 }
 
 pub fn print_schema(migrate: &Migrate) -> Result<Exit> {
+    if migrate.from > store::SCHEMA_VERSION {
+        output::note(format!("The newest schema that this postbox knows is version {}.", store::SCHEMA_VERSION));
+        return Ok(Exit::Usage);
+    }
     std::io::stdout().write_all(store::schema_script(migrate.from, &grants(migrate)).as_bytes())?;
     Ok(Exit::Done)
 }
@@ -71,12 +75,22 @@ impl Session<'_> {
     pub async fn confirm(&self, name: &str) -> Result<Exit> {
         self.operator.sides_of(name, Some(Side::Inbox)).await?;
         let inbox = self.operator.config.inbox(name).with_context(|| format!("this config has no [inbox.{name}]"))?;
-        self.operator.store.register_inbox(inbox, Register::Confirmed { actor: &self.actor }).await?;
-        match self.json {
-            true => output::json([json!({ "name": name, "selectors": store::selectors::of(inbox) })])?,
-            false => output::line(format!(
-                "Inbox {name} now has this config's selectors. A sidecar with others stops consuming it."
-            ))?,
+        let (store, wanted) = (self.operator.store, store::selectors::of(inbox));
+        let stored = store.selectors_in_use(name).await?.unwrap_or_else(|| wanted.clone());
+        let changes = store::selectors::reconcile(&stored, inbox).is_err();
+        store.register_inbox(inbox, Register::Confirmed { actor: &self.actor }).await?;
+        if self.json {
+            output::json([json!({ "name": name, "changed": changes, "was": stored, "selectors": wanted })])?;
+        } else if changes {
+            for (part, selectors) in wanted.iter().filter(|(part, selectors)| stored.get(*part) != Some(selectors)) {
+                output::line(format!(
+                    "{part}: was {:?}, is {selectors:?}",
+                    stored.get(part).cloned().unwrap_or_default()
+                ))?;
+            }
+            output::line(format!("A sidecar with the old selectors now stores nothing in {name}."))?;
+        } else {
+            output::line(format!("There is nothing to confirm: {name} accepts this config's selectors."))?;
         }
         Ok(Exit::Done)
     }

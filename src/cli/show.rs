@@ -2,6 +2,7 @@
 
 use super::{Exit, Session, arguments::Show, output};
 use crate::{
+    message::json::Json,
     operator::{Payload, Story},
     store::records::{Audit, Filter, Side},
     text,
@@ -33,7 +34,7 @@ impl Session<'_> {
         if trace.stories.is_empty() {
             output::note(
                 "Not found. It has not arrived, its id has passed keep_ids, it was discarded, or it was an outbox \
-                 message and has been published.",
+                 message and has been published. If its id could not be read, `postbox list quarantine` has it.",
             );
             trace.actions.iter().rev().map(described).for_each(output::note);
             return Ok(Exit::NoMatch);
@@ -114,6 +115,18 @@ fn print_story(Story { entry, record, payload, original, differences }: &Story) 
     if let Some(original) = original {
         let (received, state) = (output::time(&original.entry.created_at), &original.entry.state);
         field("original", Some(format!("{}\nreceived {received}, and {state}", describe(original.payload.as_ref()))))?;
+    }
+    let is_json = |payload: &Option<Payload>| {
+        payload.as_ref().is_some_and(|payload| Json::parse(&payload.content).is_ok_and(|json| json.is_some()))
+    };
+    if differences.is_empty()
+        && is_json(payload)
+        && original.as_ref().is_some_and(|original| is_json(&original.payload))
+    {
+        field(
+            "differs",
+            Some("not in any JSON value; `fingerprint = \"json:\"` ignores spacing and the order of members"),
+        )?;
     }
     differences.iter().try_for_each(|difference| {
         let [was, is] = [&difference.original, &difference.conflict].map(|value| value.as_deref().unwrap_or("absent"));

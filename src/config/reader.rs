@@ -128,7 +128,9 @@ impl<'a> Table<'a> {
     }
 
     pub fn get(&mut self, key: &'a str) -> Option<Item<'a>> {
-        self.asked.push(key);
+        if !self.asked.contains(&key) {
+            self.asked.push(key);
+        }
         Some(Item { path: format!("{}{key}", self.prefix), value: self.entries?.get(key)?, problems: self.problems })
     }
 
@@ -162,7 +164,9 @@ impl Drop for Table<'_> {
             if self.asked.contains(&name) {
                 continue;
             }
-            let mut advice = text::suggestion(name, self.asked.iter().copied());
+            let is_table = value.get_ref().is_table() && self.prefix.matches('.').count() == 2;
+            let could_be = |key: &&str| !is_table || ["declare", "retry", "senders"].contains(key);
+            let mut advice = text::suggestion(name, self.asked.iter().copied().filter(could_be));
             if advice.is_empty() {
                 advice = match self.prefix.split_once('.') {
                     Some((side @ ("inbox" | "outbox"), rest)) if value.get_ref().is_table() => {

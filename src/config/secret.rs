@@ -101,7 +101,8 @@ impl Endpoint {
         const ENCODE: &str =
             "if the password has / ? or #, percent-encode it, or give it as `password` or `password_file`";
         if !self.schemes.iter().any(|scheme| typed.strip_prefix(scheme).is_some_and(|rest| rest.starts_with("://"))) {
-            return Err(format!("the URL must start with {}://", self.schemes.join(":// or ")));
+            let hint = if typed.starts_with('$') { "; a variable is written ${NAME}" } else { "" };
+            return Err(format!("the URL must start with {}://{hint}", self.schemes.join(":// or ")));
         }
         if typed.matches("://").count() > 1 && typed.contains([',', ' ']) {
             return Err("give several URLs as a TOML list, or one on each line".into());

@@ -165,7 +165,9 @@ async fn change(
             let now = plan.total();
             return Err(Error::NeedsOperator(format!("{now} messages match now, not {agreed}, so none was changed")));
         }
-        operator.carry_out(&plan, Change { actor: &actor, conflicts_as_new: request.as_new }, |_| ()).await
+        operator
+            .carry_out(&plan, Change { actor: &actor, conflicts_as_new: request.as_new, dry_run: false }, |_| ())
+            .await
     });
     Ok(Json(work.await.map_err(|error| Error::Unavailable(error.to_string()))??))
 }

@@ -62,7 +62,15 @@ impl<'a> View<'a> {
         let fault = match self.scalar(&found) {
             Some(label) if label.len() <= MAX_LABEL_BYTES => return Ok(Some(label.into_owned())),
             Some(label) => format!("has {} bytes, and the limit is {MAX_LABEL_BYTES}", label.len()),
-            None => "is not text or a whole number".into(),
+            None => {
+                let shown = match found {
+                    Found::Json(value) => value.text().to_owned(),
+                    Found::Field(Field::String(bytes) | Field::Bytes(bytes)) => text::escaped(bytes).into(),
+                    Found::Field(Field::Float(number)) => format!("{number:?}"),
+                    _ => "its value".into(),
+                };
+                format!("must be text or a whole number, which {} is not", text::shortened(&shown, 60))
+            }
         };
         Err(Reason::InvalidIdentity.because(format!("the {part} in {selector} {fault}")))
     }
@@ -76,11 +84,7 @@ impl<'a> View<'a> {
     fn missing(&self, part: &str, selectors: &[Selector]) -> Refusal {
         let wanted = format!("no {part} in {}", either(selectors));
         if self.json.is_none() && selectors.iter().any(|selector| matches!(selector, Selector::Json(_))) {
-            let cause = match str::from_utf8(self.body) {
-                Ok(text) => serde_json::from_str::<serde::de::IgnoredAny>(text).err().map(|error| error.to_string()),
-                Err(_) => None,
-            };
-            let cause = cause.filter(|_| !self.body.contains(&0)).unwrap_or_else(|| "it is not UTF-8 text".into());
+            let cause = text::storable(self.body).map_or_else(|| "it is not UTF-8 text".into(), syntax_error);
             return Reason::Undecodable.because(format!("{wanted}, and the body is not JSON: {cause}"));
         }
         let properties = PROPERTY_NAMES.iter().map(|name| Selector::Property((*name).into()));
@@ -125,4 +129,12 @@ impl<'a> View<'a> {
         }
         *hash.finalize().first_chunk().expect("the hash has 32 bytes")
     }
+}
+
+/// Quotes the place, because "expected value" does not say that it was a NaN.
+fn syntax_error(body: &str) -> String {
+    let Err(error) = serde_json::from_str::<serde::de::IgnoredAny>(body) else { return "it is nested too deep".into() };
+    let line = body.split('\n').nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+    format!("{error}, at `{}`", text::shortened(rest, 20))
 }

@@ -120,6 +120,9 @@ impl Intake {
 
     async fn consume(&self, turn: Turn) -> Result<()> {
         let subscription = Subscription::open(turn.connection.clone(), &self.inbox.queue, self.prefetch()).await?;
+        // Nobody competes for this lease. It only tells `postbox status` who is consuming.
+        let leases = &self.context.leases;
+        let _present = leases.want(format!("subscribed {} {}", self.inbox.name, leases.sidecar));
         Session::new(self, turn, subscription).run().await
     }
 }

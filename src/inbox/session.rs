@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 const MAX_BATCH_MESSAGES: usize = 1000;
 const MAX_BATCH_BYTES: usize = 4 << 20;
-/// How long deliveries are kept from other replicas while the database refuses them. Far below the broker's ack timeout.
+/// How long deliveries are kept from other replicas while the database refuses them. Far below the ack timeout.
 const HOLD_LIMIT: Duration = Duration::from_secs(60);
 /// Other replicas fill the inbox too.
 const RECOUNT_EVERY: Duration = Duration::from_secs(2);

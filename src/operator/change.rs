@@ -4,7 +4,7 @@ use super::{Operator, Selection};
 use crate::{
     error::{Error, Result},
     identity,
-    message::examined::Reason,
+    message::examined::{Examined, Reason},
     store::{
         Batch, Origin, Outcome, Register,
         records::{Action, Entry, Filter, Side},
@@ -33,6 +33,8 @@ pub struct Part {
 pub struct Change<'a> {
     pub actor: &'a str,
     pub conflicts_as_new: bool,
+    /// Only tallies. It cannot foresee a duplicate or a new conflict.
+    pub dry_run: bool,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -76,7 +78,7 @@ impl Operator<'_> {
     pub async fn carry_out(&self, plan: &Plan, change: Change<'_>, mut progress: impl FnMut(&Tally)) -> Result<Tally> {
         let mut tally = Tally { matched: plan.total(), ..Tally::default() };
         // Held messages go first, or discarding a head would hand the next of its key to a worker.
-        let held_first = plan.parts.iter().filter(|part| part.filter.states.contains(&"held"));
+        let held_first = plan.parts.iter().filter(|part| !change.dry_run && part.filter.states.contains(&"held"));
         let passes = held_first.map(|part| (part, Filter { states: &["held"], ..part.filter.clone() }));
         for (part, filter) in
             passes.chain(plan.parts.iter().map(|part| (part, part.filter.clone()))).collect::<Vec<_>>()
@@ -90,23 +92,38 @@ impl Operator<'_> {
                     by_name.entry(&entry.name).or_default().push(entry);
                 }
                 for (name, entries) in by_name {
-                    if (plan.action, part.side) == (Action::Retry, Side::Quarantine) {
-                        self.readmit(name, entries, change, &mut tally).await?;
-                        continue;
+                    match (plan.action, part.side) {
+                        (Action::Retry, Side::Quarantine) => self.readmit(name, entries, change, &mut tally).await?,
+                        (action, _) => self.apply(action, entries, filter.states, change, &mut tally).await?,
                     }
-                    let ids: Vec<_> = entries.iter().map(|entry| entry.id).collect();
-                    let changed =
-                        self.store.apply(plan.action, (part.side, name), &ids, filter.states, change.actor).await?;
-                    tally.changed += changed;
-                    tally.leave(
-                        ids.len() - changed as usize,
-                        "being handled, changed meanwhile, or only scheduled for later",
-                    );
                 }
                 progress(&tally);
             }
         }
         Ok(tally)
+    }
+
+    /// The entries are of one inbox or outbox.
+    async fn apply(
+        &self,
+        action: Action,
+        entries: Vec<&Entry>,
+        states: &[&str],
+        change: Change<'_>,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let place = (entries[0].side, entries[0].name.as_str());
+        let is_scheduled =
+            |entry: &Entry| (action, entry.side, entry.attempts) == (Action::Retry, Side::Outbox, Some(0));
+        let ids: Vec<_> = entries.iter().filter(|entry| !is_scheduled(entry)).map(|entry| entry.id).collect();
+        tally.leave(entries.len() - ids.len(), "it has not failed, and only waits for its time");
+        let changed = match change.dry_run {
+            true => ids.len() as u64,
+            false => self.store.apply(action, place, &ids, states, change.actor).await?,
+        };
+        tally.changed += changed;
+        tally.leave(ids.len() - changed as usize, "being handled right now, or changed meanwhile");
+        Ok(())
     }
 
     /// Puts quarantined messages through today's rules.
@@ -120,8 +137,11 @@ impl Operator<'_> {
             tally.leave(ids.len(), format!("this config has no [inbox.{name}] to read it by"));
             return Ok(());
         };
-        let registration = &self.store.register_inbox(inbox, Register::Selectors).await?;
-        if let Some(refusal) = &registration.refusal {
+        let registration = match change.dry_run {
+            true => None,
+            false => Some(self.store.register_inbox(inbox, Register::Selectors).await?),
+        };
+        if let Some(refusal) = registration.as_ref().and_then(|registration| registration.refusal.as_ref()) {
             return Err(Error::NeedsOperator(format!("inbox {name}: {refusal}")));
         }
         while !ids.is_empty() {
@@ -133,8 +153,15 @@ impl Operator<'_> {
             ids.retain(|id| id > last);
             let origin =
                 Origin::Quarantine { ids: &found, actor: change.actor, conflicts_as_new: change.conflicts_as_new };
-            let committed = self.store.accept(Batch { inbox, registration, messages, origin }).await?;
-            for (examined, outcome) in messages.iter().zip(committed.outcomes()) {
+            let foreseen =
+                |examined: &Examined| if examined.verdict.is_ok() { Outcome::Accepted } else { Outcome::Quarantined };
+            let outcomes = match &registration {
+                Some(registration) => {
+                    self.store.accept(Batch { inbox, registration, messages, origin }).await?.outcomes().into()
+                }
+                None => messages.iter().map(foreseen).collect::<Vec<_>>(),
+            };
+            for (examined, outcome) in messages.iter().zip(&outcomes) {
                 if *outcome == Outcome::Quarantined {
                     tally.leave(1, format!("quarantined again: {}", examined.refusal().reason.name()));
                 } else {

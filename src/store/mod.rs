@@ -4,7 +4,7 @@ mod postgres;
 pub mod records;
 pub mod selectors;
 
-pub use postgres::schema::{Grant, script as schema_script};
+pub use postgres::schema::{Grant, VERSION as SCHEMA_VERSION, script as schema_script};
 
 use crate::{
     config::{Config, Inbox},

@@ -22,7 +22,7 @@ pub fn reconcile(stored: &Selectors, inbox: &Inbox) -> Result<Selectors, String>
         let old = stored.get(part).cloned().unwrap_or_default();
         if old.is_empty() != wanted.is_empty() || old.iter().zip(&*wanted).any(|(old, new)| old != new) {
             let spell = |list: &[String]| if list.is_empty() { "not set".into() } else { list.join(" or ") };
-            changes.push(format!("{part} was {} and is now {}", spell(&old), spell(wanted)));
+            changes.push(format!("{part} is {} in the database and {} in this config", spell(&old), spell(wanted)));
         } else if old.len() > wanted.len() {
             *wanted = old;
         }
@@ -31,8 +31,8 @@ pub fn reconcile(stored: &Selectors, inbox: &Inbox) -> Result<Selectors, String>
         return Ok(merged);
     }
     Err(format!(
-        "the selectors have changed ({}), so a redelivered message could apply twice or out of order; \
-         change them back, or run `postbox confirm {}`",
+        "the selectors differ ({}), so a redelivered message could apply twice or out of order; \
+         use a config that agrees or, if this one is the newer, run `postbox confirm {}` with it",
         changes.join("; "),
         inbox.name
     ))

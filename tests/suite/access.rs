@@ -13,8 +13,13 @@ fn as_user(url: &str, user: &str, password: &str) -> String {
 /// Every verb, an operator's commands and both directions, with the application on this connection.
 async fn whole_flow(world: &World, sidecar: &Sidecar, application: &Db) {
     application.run("select postbox.send('events', '{}', 'key', n::text) from generate_series(1, 50) n").await;
-    application.run("select postbox.send_bytes('events', '', 'key', '51');
-                     insert into postbox.outbox (outbox, payload, ordering_key, message_id) values ('events', '{}', 'key', '52') returning id").await;
+    application
+        .run(
+            "select postbox.send_bytes('events', '', 'key', '51');
+                     insert into postbox.outbox (outbox, payload, ordering_key, message_id)
+                     values ('events', '{}', 'key', '52') returning id",
+        )
+        .await;
     assert_eq!(sidecar.get("/inboxes/orders/wait?timeout=60").await.status, 200);
     for (verb, argument) in [("fail", "'once'"), ("defer", "0"), ("reject", "'twice'")] {
         let claim = application.claim().await;
@@ -170,7 +175,8 @@ async fn the_whole_flow_works_through_pgbouncer_in_transaction_mode() {
     let (settings, users) = (world.dir.join("pgbouncer.ini"), world.dir.join("users"));
     std::fs::write(&users, format!("\"postgres\" \"{}\"", url.password().unwrap())).unwrap();
     let ini = format!(
-        "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
+        "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
+         unix_socket_dir =\n\
          auth_type = scram-sha-256\nauth_file = {}\npool_mode = transaction\ndefault_pool_size = 3\nmin_pool_size = 3\n\
          server_round_robin = 1\n",
         url.port().unwrap(),

@@ -40,7 +40,8 @@ async fn any_body_arrives_intact() {
     ];
     world.publish(bodies.iter().enumerate().map(|(n, (body, ..))| message(n, *body))).await;
     world.until_stored(bodies.len()).await;
-    let claimed = "begin; select sha256(payload), payload_text is not null, payload_json is not null from postbox.claim('orders', 100)";
+    let claimed = "begin; select sha256(payload), payload_text is not null, payload_json is not null
+                   from postbox.claim('orders', 100)";
     let found: Vec<(Vec<u8>, bool, bool)> =
         world.db.run(claimed).await.iter().map(|row| (row.get(0), row.get(1), row.get(2))).collect();
     assert_eq!(found, bodies.map(|(body, text, json)| (Sha256::digest(body).to_vec(), text, json)));
@@ -90,7 +91,8 @@ async fn every_header_type_and_property_arrives() {
         assert_eq!(claim["headers"].get(n.to_string()), Some(expected), "header {n}");
     }
     let properties = json!({
-        "content_type": "application/json", "type": "reserve", "priority": 3, "correlation_id": "c-1", "reply_to": "answers",
+        "content_type": "application/json", "type": "reserve", "priority": 3, "correlation_id": "c-1",
+        "reply_to": "answers",
         "timestamp": 1_700_000_001, "message_id": "1", "delivery_mode": 2, "exchange": "",
     });
     assert_eq!(claim["properties"], properties);

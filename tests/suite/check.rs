@@ -65,3 +65,11 @@ async fn it_finds_unsafe_database_settings_and_a_transaction_that_holds_back_vac
     until("it is reported", async || world.cli(&["check"]).stdout.contains("(report) has had a transaction open"))
         .await;
 }
+
+#[tokio::test]
+async fn a_closed_pipe_does_not_turn_a_failure_into_success() {
+    let world = World::new().await;
+    world.configure("[inbox.orders]\nqueue = '{q}'");
+    let closed = std::io::pipe().unwrap().1;
+    Ran::from(world.command().arg("check").stdout(closed)).expect(141, &[]);
+}

@@ -182,11 +182,11 @@ async fn a_claim_cannot_commit_without_complete() {
             .await;
         world.db.refuses("commit", "claimed without postbox.complete").await;
     }
-    world.db.until_state("EVT-47", "waiting/3").await;
+    world.db.until_state("EVT-47", "ready/3").await;
     world.db.refuses("select * from postbox.claim('orders')", "claimed without postbox.complete").await;
     assert_eq!(world.db.value::<i32>("select available from stock").await, 19);
 
-    world.db.until_state("EVT-47", "waiting/4").await;
+    world.db.until_state("EVT-47", "ready/4").await;
     let claim = world.db.try_claim("begin; set constraints all immediate", 1).await.unwrap().remove(0);
     world.db.complete(&claim).await;
     world.db.refuses(&format!("select postbox.complete({})", claim.id), "has not claimed it").await;

@@ -32,7 +32,7 @@ async fn status_and_list_say_what_is_stuck() {
     let status = world.json(&["status"]);
     let columns = ["name", "pending", "dead", "quarantined", "held_keys", "served"].map(|name| field(&status, name));
     assert_eq!(json!(columns), json!([["orders", "events"], [1, 1], [2, 1], [1, 0], [2, 1], [true, true]]));
-    assert!(status.iter().all(|row| row["active"].is_string()));
+    world.db.until("(select count(active) = 2 from postbox.status)").await;
     world.cli(&["status", "order"]).expect(1, &["did you mean `orders`"]);
 
     for (arguments, expected) in [
@@ -91,6 +91,8 @@ async fn a_conflicts_differences_keep_every_digit() {
 async fn retry_gives_new_attempts_releases_the_key_and_is_recorded() {
     let (world, _sidecar) = troubled().await;
     world.cli(&["retry", "EVT-1"]).expect(0, &["Retried 1 message."]);
+    assert_eq!(field(&world.json(&["list", "pending", "orders"]), "state"), json!(["ready", "held"]));
+    assert_eq!(field(&world.json(&["status", "orders"]), "held_keys"), json!([1]));
     let claim = world.db.handle().await;
     assert_eq!((claim.message_id.as_str(), claim.attempt), ("EVT-1", 1));
     assert_eq!(world.db.handle().await.message_id, "EVT-2");
@@ -188,6 +190,9 @@ async fn after_the_config_is_fixed_one_retry_admits_all_that_lacked_an_id() {
     world.cli(&["show", "--id", "quarantine:2502"]).expect(0, &["without an id", "no id at all"]);
 
     world.configure(&inbox("message_id = 'header:id'"));
+    world
+        .cli(&["retry", "--state", "quarantine", "--dry-run"])
+        .expect(0, &["Would retry 2501 messages.", "Would leave 1 message"]);
     let retried = world.cli(&["retry", "--state", "quarantine", "--yes"]);
     retried.expect(
         4,

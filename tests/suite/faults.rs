@@ -37,7 +37,8 @@ impl Service {
                 let apply = |Claim { id, json, .. }: &Claim| {
                     format!(
                         "insert into applied (n, account) values ({}, {account});
-                         select postbox.send('events', '{json}', '{account}') where {forward}; select postbox.complete({id});",
+                         select postbox.send('events', '{json}', '{account}') where {forward};
+                         select postbox.complete({id});",
                         json["n"],
                         account = json["account"]
                     )

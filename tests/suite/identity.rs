@@ -206,7 +206,9 @@ async fn changed_selectors_are_refused_until_an_operator_confirms_them() {
     world.configure(&inbox("message_id = 'header:id'"));
     let new = world.launch(&[]).await;
     new.until_state("orders", "postbox confirm orders").await;
-    world.cli(&["check"]).expect(1, &["message_id was property:message_id or header:id and is now header:id"]);
+    world
+        .cli(&["check"])
+        .expect(1, &["message_id is property:message_id or header:id in the database and header:id in this"]);
     world.cli(&["confirm", "orders"]).expect(0, &[]);
 
     // The sidecar with the old selectors is still subscribed, and must not store this under them.

@@ -56,8 +56,15 @@ async fn two_sidecars_store_the_same_ids_in_opposite_orders() {
     world.configure("[inbox.orders]");
     world.cli(&["migrate"]).expect(0, &[]);
     // Both wait at a lock with their first batches, start together, and insert slowly enough to meet.
-    world.db.run("create function dawdle() returns trigger language plpgsql as $$ begin perform pg_sleep(0.001); return new; end $$;
-                  create trigger dawdle before insert on postbox.messages for each row execute function dawdle()").await;
+    world
+        .db
+        .run(
+            "create function dawdle() returns trigger language plpgsql as
+                    $$ begin perform pg_sleep(0.001); return new; end $$;
+                  create trigger dawdle before insert on postbox.messages
+                    for each row execute function dawdle()",
+        )
+        .await;
     let gate = world.connect().await;
     gate.run("begin; lock postbox.messages in share mode").await;
     let mut sidecars = Vec::new();
@@ -136,6 +143,8 @@ async fn a_broken_inbox_does_not_stop_the_others_and_recovers() {
     sidecar.until_state("orders", "active").await;
     world.publish(numbered(0..3)).await;
     world.until_stored(3).await;
+    world.db.until("(select array_agg(active is null order by name) = '{t,f}' from postbox.status)").await;
+    world.cli(&["status", "broken"]).expect(0, &["not consuming"]);
 
     let late = format!("{}.late", world.queue);
     world.amqp.declare(&late, &[]).await;
@@ -177,11 +186,17 @@ async fn above_max_pending_the_backlog_stays_in_the_broker() {
 async fn its_own_commits_are_synchronous_whatever_the_default() {
     let world = World::new().await;
     world.start_inbox("").await.stop().await;
-    world.db.run("create table seen (setting text);
+    world
+        .db
+        .run(
+            "create table seen (setting text);
                   create function note() returns trigger language plpgsql as
-                    $$ begin insert into public.seen values (current_setting('synchronous_commit')); return null; end $$;
+                    $$ begin insert into public.seen values (current_setting('synchronous_commit'));
+                       return null; end $$;
                   create constraint trigger note after insert on postbox.messages initially deferred
-                    for each row execute function note()").await;
+                    for each row execute function note()",
+        )
+        .await;
     for (n, default) in ["off", "remote_apply"].into_iter().enumerate() {
         world.db.run(&format!("alter database {} set synchronous_commit = {default}", world.queue)).await;
         let _sidecar = world.replica().await;

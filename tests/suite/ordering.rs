@@ -168,7 +168,13 @@ async fn a_batch_is_refused_once_another_sidecar_has_the_lease() {
     let thief = world.connect().await;
     thief.run("begin; select pg_advisory_xact_lock(postbox.lock_class('intake'), id) from postbox.inboxes").await;
     world.publish([keyed("1", "a")]).await;
-    world.db.until("exists (select from pg_stat_activity where wait_event = 'advisory' and query like '%postbox.accept%' and datname = current_database())").await;
+    world
+        .db
+        .until(
+            "exists (select from pg_stat_activity where wait_event = 'advisory' and query like '%postbox.accept%'
+            and datname = current_database())",
+        )
+        .await;
     thief
         .run(
             "insert into postbox.sidecars values ('thief', 'elsewhere', now() + '1h');

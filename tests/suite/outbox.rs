@@ -55,7 +55,8 @@ async fn exactly_the_unroutable_rows_remain() {
     let sidecar = world.start_outbox("retry = { max_attempts = 2, first = '100ms' }").await;
     fill(&world.db, 0..20_000, "null", "case when n % 10 = 3 then 'nowhere' end").await;
     world.db.until("(select count(*) = 2000 and bool_and(state = 'dead') from postbox.outbox)").await;
-    let explained = "postbox.outbox_messages where message_id::int % 10 = 3 and attempts = 2 and reason like '312 NO_ROUTE%`nowhere`'";
+    let explained = "postbox.outbox_messages where message_id::int % 10 = 3 and attempts = 2
+                     and reason like '312 NO_ROUTE%`nowhere`'";
     assert_eq!(world.db.count(explained).await, 2000);
     assert_eq!(world.amqp.left_in(&world.queue).await, 18_000);
     let arrived: HashSet<_> = world.amqp.receive_ids(&world.queue, 18_000).await.into_iter().collect();
@@ -169,8 +170,14 @@ async fn a_bad_row_holds_back_only_its_own_key_however_many_wait_behind_it() {
     let world = World::new().await;
     let sidecar = world.start_outbox("retry.max_attempts = 1").await;
     fill(&world.db, 0..20_000, "'stuck'", "case when n = 0 then 'nowhere' end").await;
-    world.db.run("select postbox.send('events', '{}', message_id => 'other key', ordering_key => 'free');
-                  select postbox.send('events', '{}', message_id => 'other tenant', ordering_key => 'stuck', tenant => 'b')").await;
+    world
+        .db
+        .run(
+            "select postbox.send('events', '{}', message_id => 'other key', ordering_key => 'free');
+                  select postbox.send('events', '{}', message_id => 'other tenant',
+                                      ordering_key => 'stuck', tenant => 'b')",
+        )
+        .await;
     assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["other key", "other tenant"]);
     sidecar.until_metric(&["outbox_held_keys"], 1).await;
     assert_eq!(world.amqp.left_in(&world.queue).await, 0);

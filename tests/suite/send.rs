@@ -9,7 +9,8 @@ async fn a_message_carries_its_properties_and_string_headers() {
     let _sidecar = world.start_outbox("").await;
     let send = r#"select postbox.send('events', '{"n":  1.0}', ordering_key => 'SKU-47', tenant => 'acme',
         message_type => 'stock.changed', correlation_id => 'c-1',
-        headers => '{"text": "é", "number": 12345678901234567890.50, "nested": {"a": [true]}, "nothing": null, "tenant": "spoofed"}')"#;
+        headers => '{"text": "é", "number": 12345678901234567890.50, "nested": {"a": [true]},
+                      "nothing": null, "tenant": "spoofed"}')"#;
     let id: String = world.db.value(send).await;
     let delivery = world.amqp.receive(&world.queue, 1).await.remove(0);
     let properties = &delivery.properties;
@@ -33,7 +34,8 @@ async fn every_way_of_sending_works() {
     world.db.run(r#"
         select postbox.send('events', '{"a":  1}'::json, headers => '{}'::json);
         select postbox.send('events', '{"a":  2}'::jsonb, headers => '{}'::jsonb);
-        select postbox.send('events'::varchar, 'words'::varchar, content_type => 'text/plain', headers => null::varchar);
+        select postbox.send('events'::varchar, 'words'::varchar, content_type => 'text/plain',
+                            headers => null::varchar);
         select postbox.send_bytes('events', '\x00ff');
         insert into postbox.outbox (outbox, payload) values ('events', '[5]');
         insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state, attempts)

@@ -29,8 +29,8 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
         "hostssl all sidecar 127.0.0.1/32 trust clientcert=verify-ca\nhost all postgres 127.0.0.1/32 scram-sha-256";
     std::fs::write(database.dir.join("hba.conf"), rules).unwrap();
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let database_settings = "ssl = on\nssl_ca_file = 'DIR/ca.pem'\nssl_cert_file = 'DIR/own.pem'\nssl_key_file = 'DIR/own.key'\n\
-                             hba_file = 'DIR/hba.conf'";
+    let database_settings = "ssl = on\nssl_ca_file = 'DIR/ca.pem'\nssl_cert_file = 'DIR/own.pem'\n\
+                             ssl_key_file = 'DIR/own.key'\nhba_file = 'DIR/hba.conf'";
     let broker_settings = format!(
         "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.cacertfile = DIR/ca.pem\nssl_options.certfile = DIR/own.pem\n\
          ssl_options.keyfile = DIR/own.key\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true"

@@ -229,7 +229,8 @@ create table postbox.audit (
   side       text not null,  -- inbox, outbox or quarantine
   name       text not null,
   message_id text collate "C",
-  tenant     text
+  tenant     text,
+  detail     text            -- for a discarded quarantine entry, which may have no message id
 );
 create index audit_message_id on postbox.audit (message_id) where message_id is not null;
 

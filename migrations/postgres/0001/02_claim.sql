@@ -98,7 +98,8 @@ begin
   -- After a retry the bookmark serves once, so that retries and new messages take turns.
   so_far := set_config(slot, (wanted, mark.inbox_id, mark.timeout_ms, coalesce(last, mark.turn),
                               case when mark.once then 0 else mark.until end, used is not null)::text, false)
-    || set_config('postbox.taken', concat(current_setting('postbox.taken', true), ',', array_to_string(ids, ','), ','), true)
+    || set_config('postbox.taken',
+                  concat(current_setting('postbox.taken', true), ',', array_to_string(ids, ','), ','), true)
     || set_config('postbox.held', coalesce(nullif(current_setting('postbox.held', true), ''), ',')
                                   || array_to_string(ids, ',') || ',', true)
     || set_config('postbox.claimed', case when used is null then 'ready' else 'retry' end

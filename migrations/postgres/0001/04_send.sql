@@ -15,7 +15,8 @@ begin
   new.message_id := coalesce(nullif(new.message_id, ''), gen_random_uuid()::text);
   new.content_type := coalesce(nullif(new.content_type, ''),
     case when new.payload is null then 'application/octet-stream' else 'application/json' end);
-  if '' in (new.ordering_key, new.tenant, new.routing_key, new.message_type, new.correlation_id) then  -- an ORM's "unset"
+  -- Some ORMs write '' for a value that is not set.
+  if '' in (new.ordering_key, new.tenant, new.routing_key, new.message_type, new.correlation_id) then
     select nullif(new.ordering_key, ''), nullif(new.tenant, ''), nullif(new.routing_key, ''),
            nullif(new.message_type, ''), nullif(new.correlation_id, '')
     into new.ordering_key, new.tenant, new.routing_key, new.message_type, new.correlation_id;

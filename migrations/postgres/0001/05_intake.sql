@@ -19,8 +19,11 @@ begin
     exit when free = '{}' or not pg_try_advisory_xact_lock(postbox.lock_class('leases'), 0);
     continue when pass = 1;
     insert into postbox.leases select unnest(free), me on conflict (name) do update set holder = me;
-    delete from postbox.sidecars s where s.id in (
-      select o.id from postbox.sidecars o where o.expires_at < now() - interval '1 hour' for update skip locked);
+    with gone as (
+      delete from postbox.sidecars s where s.id in (
+        select o.id from postbox.sidecars o where o.expires_at < now() - interval '10 minutes' for update skip locked)
+      returning s.id)
+    delete from postbox.leases l where l.holder in (select g.id from gone g);
   end loop;
   held := array(select l.name from postbox.leases l where l.holder = me);
   paused := array(select 'inbox ' || i.name from postbox.inboxes i where i.paused

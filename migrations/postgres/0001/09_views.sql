@@ -21,8 +21,12 @@ select u.id, i.name as inbox, u.state, m.message_id, nullif(m.tenant, '') as ten
        case when m.form > 0 then convert_from(coalesce(m.body, m.payload), 'UTF8') end as payload_text
 from postbox.unfinished u join postbox.inboxes i on i.id = u.inbox_id join postbox.messages m on m.id = u.id;
 
+-- To a reader, a waiting message whose time has come is ready.
 create view postbox.inbox_messages as
-select * from postbox.unfinished_messages
+select u.id, u.inbox, case when u.due_at <= now() then 'ready' else u.state end as state, u.message_id, u.tenant,
+       u.source, u.revision, u.ordering_key, u.message_type, u.attempts, u.reason, u.received_at, u.due_at,
+       u.content_type, u.routing_key, u.headers, u.properties, u.payload, u.payload_text
+from postbox.unfinished_messages u
 union all
 select m.id, i.name, s.state, m.message_id, nullif(m.tenant, ''), nullif(m.source, ''), nullif(m.revision, ''),
        m.ordering_key, m.message_type, (select count(*)::int from postbox.attempts a where a.id = m.id), null,
@@ -43,17 +47,19 @@ from postbox.quarantine q join postbox.inboxes i on i.id = q.inbox_id;
 
 -- The join keeps this view from being updatable.
 create view postbox.outbox_messages as
-select o.id, o.outbox, o.state, o.message_id, o.tenant, o.ordering_key, o.message_type, o.attempts,
+select o.id, o.outbox, case when o.state = 'waiting' and o.due_at <= now() then 'ready' else o.state end as state,
+       o.message_id, o.tenant, o.ordering_key, o.message_type, o.attempts,
        o.error as reason, o.created_at, case when o.state = 'waiting' then o.due_at end as due_at, o.content_type,
        o.routing_key, o.correlation_id, o.headers, coalesce(o.payload_bytes, convert_to(o.payload, 'UTF8')) as payload,
        o.payload as payload_text
 from postbox.outbox o cross join (select) one;
 
 create view postbox.operator_actions as
-select a.at, a.actor, a.role, a.action, a.side, a.name, a.message_id, a.tenant from postbox.audit a cross join (select) one;
+select a.at, a.actor, a.role, a.action, a.side, a.name, a.message_id, a.tenant, a.detail
+from postbox.audit a cross join (select) one;
 
 create view postbox.status as
-with active as (
+with active as not materialized (
   select l.name, s.host from postbox.leases l join postbox.sidecars s on s.id = l.holder where s.expires_at > now())
 select 'inbox' as side, i.name, i.paused, greatest(b.unfinished - d.count, 0)::bigint as pending, w.count as waiting,
        d.count as dead, (select count(*) from postbox.quarantine q where q.inbox_id = i.id) as quarantined,
@@ -63,11 +69,13 @@ select 'inbox' as side, i.name, i.paused, greatest(b.unfinished - d.count, 0)::b
            select u.due_at from postbox.unfinished u where u.inbox_id = i.id and u.state = 'ready'
            order by u.turn limit 100) r))) as oldest_due_seconds,
        b.unfinished - d.count >= i.max_pending as "full", b.done::bigint as handled,
-       coalesce((select a.host from active a where a.name = 'consume ' || i.name),
-                (select a.host from active a where a.name = 'upkeep inbox ' || i.name)) as active,
+       (select string_agg(distinct a.host, ', ') from active a
+        where a.name between 'subscribed ' || i.name || ' ' and 'subscribed ' || i.name || '!') as active,
        exists (select from active a where a.name = 'upkeep inbox ' || i.name) as served
 from postbox.inboxes i join postbox.backlogs b on b.inbox_id = i.id,
-lateral (select count(*), count(u.lane) as keyed, min(u.due_at) as first from postbox.unfinished u
+lateral (select count(*) filter (where u.due_at > now()), count(u.lane) filter (where u.due_at > now()) as keyed,
+                min(u.due_at) as first
+         from postbox.unfinished u
          where u.inbox_id = i.id and u.state = 'waiting') w,
 lateral (select count(*), count(u.lane) as keyed from postbox.unfinished u
          where u.inbox_id = i.id and u.state = 'dead') d
@@ -82,6 +90,7 @@ select 'outbox', b.name, b.paused, r.count + a.count - a.dead, a.waiting, a.dead
        exists (select from active a where a.name = 'upkeep outbox ' || b.name)
 from postbox.outboxes b join postbox.outbox_tallies t on t.name = b.name,
 lateral (select count(*) from postbox.outbox o where o.outbox = b.name and o.state = 'ready') r,
-lateral (select count(*), count(*) filter (where o.state = 'waiting') as waiting,
-                count(*) filter (where o.state = 'dead') as dead, min(o.due_at) filter (where o.state = 'waiting') as first
+lateral (select count(*), count(*) filter (where o.state = 'waiting' and o.due_at > now()) as waiting,
+                count(*) filter (where o.state = 'dead') as dead,
+                min(o.due_at) filter (where o.state = 'waiting') as first
          from postbox.outbox o where o.outbox = b.name and o.state <> 'ready') a;

@@ -39,12 +39,14 @@ function findings(box) {
   const isInbox = box.side === "inbox";
   const isLate = !box.paused && (box.oldest_due_seconds ?? 0) > LATE_SECONDS;
   const stopped = isInbox ? "nothing is taken from the broker, and workers can claim nothing," : "nothing is published";
+  const work = isInbox ? "consuming" : "relaying";
+  const isIdle = box.served && !box.active && !box.paused && !box.full;
   const keys = `${counted(box.held_keys, "key")} held: later messages wait behind a dead or failing one.`;
   /** @type {[applies: boolean, word: string, tone: string, sentence: string][]} */
   const possible = [
     [box.paused, "paused", "warn", `Paused: ${stopped} until it is resumed.`],
     [!box.served, "not served", "bad", "No sidecar serves it."],
-    [box.served && !box.active && !box.paused, "not relaying", "bad", "Not relaying: the sidecar's /healthz says why."],
+    [isIdle, `not ${work}`, "bad", `Not ${work}: the sidecar's /healthz says why.`],
     [box.full, "full", "bad", "At max_pending, so the backlog stays in the broker."],
     [isLate, "behind", "warn", lateness(box)],
     [box.held_keys > 0, "keys held", "warn", keys],

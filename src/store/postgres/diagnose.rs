@@ -15,8 +15,10 @@ const SUBJECT: &str = "database";
 const FACTS: &str = "
     select current_setting('server_version') as version, current_user::text as role,
            current_setting('fsync')::bool as fsync, current_setting('full_page_writes')::bool as full_page_writes,
-           current_setting('synchronous_commit') as synchronous_commit, current_setting('autovacuum')::bool as autovacuum,
-           current_setting('synchronous_standby_names') = '' and exists (select from pg_stat_replication) as async_standby,
+           current_setting('synchronous_commit') as synchronous_commit,
+           current_setting('autovacuum')::bool as autovacuum,
+           current_setting('synchronous_standby_names') = ''
+             and exists (select from pg_stat_replication) as async_standby,
            pg_has_role('pg_read_all_stats', 'usage') as sees_all,
            coalesce((select has_schema_privilege(oid, 'create') from pg_namespace where nspname = 'postbox'),
                     has_database_privilege(current_database(), 'create')) as may_create,
@@ -69,7 +71,8 @@ pub async fn findings(pool: &Pool, may_migrate: bool) -> Result<Vec<Finding>> {
     if flag("async_standby")? {
         add(
             Severity::Warning,
-            "replication is asynchronous, so a failover can lose messages that were acked: set synchronous_standby_names",
+            "replication is asynchronous, so a failover can lose messages that were acked: set \
+             synchronous_standby_names",
         );
     }
     if !flag("autovacuum")? {

@@ -30,16 +30,19 @@ pub async fn register(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<
            where not exists (select from postbox.inboxes where name = {name}) on conflict do nothing returning id)
          insert into postbox.tallies (inbox_id) select id from made;
          select pg_advisory_xact_lock(postbox.lock_class('intake'), id) from postbox.inboxes where name = {name};
-         insert into postbox.outcomes (inbox_id, count, outcome) select id, 0, 'accepted' from postbox.inboxes where name = {name};
+         insert into postbox.outcomes (inbox_id, count, outcome)
+         select id, 0, 'accepted' from postbox.inboxes where name = {name};
          select i.id, i.selectors_version, i.selectors,
-                (select t.accepted > 0 or exists (select from postbox.outcomes o where o.inbox_id = i.id and o.count > 0)
+                (select t.accepted > 0
+                    or exists (select from postbox.outcomes o where o.inbox_id = i.id and o.count > 0)
                  from postbox.tallies t where t.inbox_id = i.id) as used
          from postbox.inboxes i where i.name = {name}"
     );
     pool.timed(USUAL_LIMIT, async {
         let (mut transaction, rows) = pool.begin(USUAL_LIMIT, &first).await?;
         let row = only(&rows)?;
-        let (id, version, Json(stored)): (i32, i32, Json<Selectors>) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+        let (id, version, Json(stored)): (i32, i32, Json<Selectors>) =
+            (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
         let (selectors, selectors_version) = match selectors::reconcile(&stored, inbox) {
             Ok(merged) => (merged, version),
             Err(_) if confirmed_by.is_some() || !row.try_get::<bool, _>("used")? => (wanted, version + 1),
@@ -51,10 +54,12 @@ pub async fn register(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<
         if selectors != stored {
             let update = query(
                 "with recorded as (
-                   insert into postbox.audit (actor, action, side, name) select $4, 'confirm', 'inbox', $5 where $4 is not null)
+                   insert into postbox.audit (actor, action, side, name)
+                   select $4, 'confirm', 'inbox', $5 where $4 is not null)
                  update postbox.inboxes set selectors = $2, selectors_version = $3 where id = $1",
             );
-            let update = update.bind(id).bind(Json(selectors)).bind(selectors_version).bind(confirmed_by).bind(&inbox.name);
+            let update =
+                update.bind(id).bind(Json(selectors)).bind(selectors_version).bind(confirmed_by).bind(&inbox.name);
             update.execute(&mut transaction.db).await?;
         }
         if what == Register::Policy || stored.is_empty() {
@@ -184,7 +189,7 @@ async fn quarantine(
                id, inbox_id, copies, reason, detail, message_id, tenant, source, revision, ordering_key, message_type,
                digest, headers, properties, exchange, routing_key, raw_properties, payload)
              overriding system value
-             select distinct on (digest) id, (select i.id from postbox.inboxes i where i.name = $1),
+             select distinct on (digest) id, (select i.id from postbox.inboxes i where i.name = $1) as inbox_id,
                     count(*) over (partition by digest), reason, detail, message_id, tenant,
                     source, revision, ordering_key, message_type, digest, headers, properties, exchange, routing_key,
                     raw_properties, payload

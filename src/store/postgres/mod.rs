@@ -82,7 +82,8 @@ impl Store for Postgres {
         let sql = format!(
             "set local enable_seqscan = off;
              select greatest(0, b.unfinished - case when b.unfinished < {limit} / 2 then 0 else (
-               select count(*) from postbox.unfinished u where u.inbox_id = b.inbox_id and u.state = 'dead') end)::bigint
+               select count(*) from postbox.unfinished u
+               where u.inbox_id = b.inbox_id and u.state = 'dead') end)::bigint
              from postbox.backlogs b where b.inbox_id = {inbox}"
         );
         Ok(only(&self.pool.script(USUAL_LIMIT, &sql).await?)?.try_get::<i64, _>(0)? as u64)
@@ -127,7 +128,8 @@ impl Store for Postgres {
     async fn sample(&self, inboxes: &[String], outboxes: &[String], unserved: bool) -> Result<Vec<Status>> {
         let (inboxes, outboxes) = (array(inboxes, "text"), array(outboxes, "text"));
         self.status_where(&format!(
-            "side = 'inbox' and name = any ({inboxes}) or side = 'outbox' and (name = any ({outboxes}) or {unserved} and not served)"
+            "side = 'inbox' and name = any ({inboxes})
+             or side = 'outbox' and (name = any ({outboxes}) or {unserved} and not served)"
         ))
         .await
     }

@@ -31,14 +31,19 @@ fn source(side: Side, filter: &Filter) -> String {
     let view = if filter.states.is_empty() { "inbox_messages" } else { "unfinished_messages" };
     match side {
         Side::Inbox => format!(
-            "select {shared}, inbox as name, state, source, revision, attempts, due_at, received_at as created_at from postbox.{view}"
+            "select {shared}, inbox as name, state, source, revision, attempts, due_at, received_at as created_at
+             from postbox.{view}"
         ),
         Side::Outbox => {
-            format!("select {shared}, outbox as name, state, attempts, due_at, created_at from postbox.outbox_messages")
+            format!(
+                "select {shared}, outbox as name, state, attempts, created_at,
+                            case when state = 'waiting' then due_at end as due_at
+                     from (select *, error as reason from postbox.outbox) o"
+            )
         }
         Side::Quarantine => format!(
             "select {shared}, inbox as name, 'quarantined' as state, source, revision, detail, copies,
-                    received_at as created_at from postbox.quarantined_messages"
+                    null::timestamptz as due_at, received_at as created_at from postbox.quarantined_messages"
         ),
     }
 }
@@ -103,7 +108,8 @@ impl Records for Postgres {
             false => (format!("{BY_INDEX}; set local enable_sort = off"), ""),
         };
         let sql = format!(
-            "select to_json(p) from (
+            "select to_jsonb(p) || case when due_at <= now() then '{{\"state\": \"ready\"}}' else '{{}}' end::jsonb
+             from (
                select '{}' as side, *, date_part('epoch', now() - created_at) as age_seconds
                from (select * {} {fence}) m where id > {after} order by id limit {limit}) p",
             side.name(),
@@ -181,8 +187,9 @@ impl Records for Postgres {
             (Action::Discard, Side::Outbox) => "select postbox.discard_outgoing($1, $2, $3, $4)",
             (Action::Retry, Side::Quarantine) => return Ok(0),
             (Action::Discard, Side::Quarantine) => {
-                "with gone as (delete from postbox.quarantine where id = any ($2) returning message_id, tenant),
-                 recorded as (insert into postbox.audit (actor, action, side, name, message_id, tenant)
+                "with gone as (delete from postbox.quarantine where id = any ($2)
+                               returning message_id, tenant, format('quarantine:%s, %s: %s', id, reason, detail)),
+                 recorded as (insert into postbox.audit (actor, action, side, name, message_id, tenant, detail)
                               select $4, 'discard', 'quarantine', $1, * from gone)
                  select count(*)::int from gone"
             }
@@ -212,7 +219,8 @@ impl Records for Postgres {
         let (side, action) = (side.name(), if paused { "pause" } else { "resume" });
         let sql = format!(
             "with changed as (update postbox.{side}es set paused = $2 where name = $1 and paused <> $2 returning name),
-             recorded as (insert into postbox.audit (actor, action, side, name) select $3, '{action}', '{side}', name from changed)
+             recorded as (insert into postbox.audit (actor, action, side, name)
+                          select $3, '{action}', '{side}', name from changed)
              select pg_notify('postbox', name) from changed where not $2 and '{side}' = 'inbox'"
         );
         self.pool.fetch("", sqlx::query(AssertSqlSafe(sql)).bind(name).bind(paused).bind(actor)).await.map(drop)

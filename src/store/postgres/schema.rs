@@ -57,15 +57,17 @@ fn steps(from: usize) -> String {
 }
 
 fn grant_sql(role: &str, grant: Grant) -> String {
+    let sends = ["text", "json", "jsonb"].map(|payload| {
+        format!("postbox.send(text, {payload}, text, text, text, text, text, anycompatible, text, text, timestamptz)")
+    });
     let privileges: &[&str] = match grant {
         Grant::Application => &[
             "select on postbox.outboxes",
             "select, insert on postbox.outbox",
-            "execute on function postbox.claim, postbox.take, postbox.complete, postbox.complete_all, postbox.pass_keys, \
-             postbox.fail, postbox.reject, postbox.defer, postbox.report, postbox.send_bytes",
-            "execute on function postbox.send(text, text, text, text, text, text, text, anycompatible, text, text, timestamptz)",
-            "execute on function postbox.send(text, json, text, text, text, text, text, anycompatible, text, text, timestamptz)",
-            "execute on function postbox.send(text, jsonb, text, text, text, text, text, anycompatible, text, text, timestamptz)",
+            "execute on function postbox.claim, postbox.complete, postbox.complete_all",
+            "execute on function postbox.fail, postbox.reject, postbox.defer",
+            "execute on function postbox.take, postbox.pass_keys, postbox.report",
+            &format!("execute on function postbox.send_bytes, {}", sends.join(", ")),
         ],
         Grant::Sidecar => &[
             "select, insert, update, delete on all tables in schema postbox",
