@@ -182,4 +182,4 @@ def test_the_keyboard_alone_is_enough(world, visit):
     tab_to(page.get_by_role("button", name="Retry: B"))
     page.keyboard.press("Space")
     visit.expect_result("Retried 1 message.")
-    assert states(world) == {"A": "discarded", "B": "waiting"}
+    assert states(world) == {"A": "discarded", "B": "ready"}
