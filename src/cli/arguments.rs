@@ -81,9 +81,9 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Migrate {
-    /// Print the SQL for a DBA to run. Needs no config and no database
-    #[arg(long)]
-    pub print: bool,
+    /// Print the SQL for a DBA to run, without connecting. By default for the config's database, or else PostgreSQL
+    #[arg(long, value_name = "DATABASE")]
+    pub print: Option<Option<crate::config::Engine>>,
     /// With --print: the schema version that the database already has
     #[arg(long, requires = "print", default_value_t = 0, value_name = "VERSION")]
     pub from: usize,

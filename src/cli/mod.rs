@@ -68,7 +68,7 @@ async fn dispatch(Arguments { config: path, json, command }: Arguments) -> Resul
             clap_complete::generate(*shell, &mut Arguments::command(), "postbox", &mut script);
             return Ok(io::stdout().write_all(&script).map(|()| Exit::Done)?);
         }
-        Command::Migrate(migrate) if migrate.print => return setup::print_schema(migrate),
+        Command::Migrate(migrate) if migrate.print.is_some() => return setup::print_schema(migrate, &path),
         Command::Run | Command::Check => Needs::Everything,
         _ => Needs::Database,
     };
@@ -84,7 +84,9 @@ async fn dispatch(Arguments { config: path, json, command }: Arguments) -> Resul
     let store = store::open(&config);
     let session = Session { operator: Operator { store: &*store, config: &config }, json, actor: actor() };
     if !matches!(command, Command::Check | Command::Migrate(_)) {
-        let is_denied = |error: &Error| error.to_string().contains("permission denied");
+        let is_denied = |error: &Error| {
+            error.to_string().contains("permission denied") || error.to_string().contains("command denied")
+        };
         store.prepare(false).await.map_err(|error| match is_denied(&error) {
             true => error.context("this role needs `postbox migrate --grant-sidecar ROLE`"),
             false => error,

@@ -2,6 +2,7 @@
 
 use super::{Exit, Session, arguments::Migrate, output};
 use crate::{
+    config::{Config, Engine, Needs},
     store::{
         self, Grant, Register,
         records::{Severity, Side},
@@ -29,12 +30,14 @@ fn grants(migrate: &Migrate) -> Vec<(String, Grant)> {
     applications.chain(migrate.grant_sidecar.iter().map(|role| (role.clone(), Grant::Sidecar))).collect()
 }
 
-pub fn print_schema(migrate: &Migrate) -> Result<Exit> {
+pub fn print_schema(migrate: &Migrate, config: &Path) -> Result<Exit> {
     if migrate.from > store::SCHEMA_VERSION {
         output::note(format!("The newest schema that this postbox knows is version {}.", store::SCHEMA_VERSION));
         return Ok(Exit::Usage);
     }
-    std::io::stdout().write_all(store::schema_script(migrate.from, &grants(migrate)).as_bytes())?;
+    let configured = || Config::load(config, Needs::Database).map_or(Engine::Postgres, |config| config.engine);
+    let engine = migrate.print.flatten().unwrap_or_else(configured);
+    std::io::stdout().write_all(store::schema_script(engine, migrate.from, &grants(migrate))?.as_bytes())?;
     Ok(Exit::Done)
 }
 
@@ -56,16 +59,21 @@ impl Session<'_> {
 
     pub async fn migrate(&self, migrate: &Migrate) -> Result<Exit> {
         let store = self.operator.store;
-        let changed = store.prepare(true).await?;
+        let changes = store.prepare(true).await?;
         for (role, grant) in grants(migrate) {
             store.grant(&role, grant).await.with_context(|| format!("cannot grant to {role}"))?;
         }
         let refusals = keeper::register(store, self.operator.config).await?;
         let granted: Vec<_> = grants(migrate).into_iter().map(|(role, _)| role).collect();
         if self.json {
-            output::json([json!({ "changed": changed, "granted": granted, "refused": refusals })])?;
+            output::json([
+                json!({ "changed": !changes.is_empty(), "changes": changes, "granted": granted, "refused": refusals }),
+            ])?;
         } else {
-            output::line(if changed { "Installed the schema." } else { "The schema is up to date." })?;
+            if changes.is_empty() {
+                output::line("The schema is up to date.")?;
+            }
+            changes.iter().try_for_each(|done| output::line(format!("{}{}.", done[..1].to_uppercase(), &done[1..])))?;
             granted.iter().try_for_each(|role| output::line(format!("Granted to {role}.")))?;
             refusals.iter().for_each(output::note);
         }

@@ -20,6 +20,7 @@ const MIN_TOKEN_CHARS: usize = 16;
 
 pub struct Config {
     pub database: Endpoint,
+    pub engine: Engine,
     pub migrate: bool,
     pub connections: usize,
     pub broker: Endpoint,
@@ -33,6 +34,27 @@ pub struct Config {
     pub drain: Duration,
     pub inboxes: Vec<Arc<Inbox>>,
     pub outboxes: Vec<Arc<Outbox>>,
+}
+
+/// The kind of database. `Mysql` is also MariaDB.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Engine {
+    Postgres,
+    #[value(alias = "mariadb")]
+    Mysql,
+    Sqlite,
+}
+
+impl Engine {
+    const SCHEMES: [&str; 5] = ["postgres", "postgresql", "mysql", "mariadb", "sqlite"];
+
+    pub fn of(node: &Node) -> Self {
+        match node.url.scheme() {
+            "mysql" | "mariadb" => Self::Mysql,
+            "file" => Self::Sqlite,
+            _ => Self::Postgres,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -75,8 +97,10 @@ impl Config {
         let levels = [("error", Level::ERROR), ("warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)];
         let formats = [("auto", None), ("json", Some(true)), ("text", Some(false))];
         let hour = Duration::from_secs(3600);
+        let endpoint = read_endpoint(&mut database, &Engine::SCHEMES, dir, true);
         let config = Self {
-            database: read_endpoint(&mut database, &["postgres", "postgresql"], dir, true),
+            engine: endpoint.nodes().ok().map_or(Engine::Postgres, |nodes| Engine::of(&nodes[0])),
+            database: endpoint,
             migrate: database.get("migrate").and_then(|item| item.boolean()).unwrap_or(true),
             connections: database.get("connections").and_then(|item| item.integer(1..=100)).unwrap_or(4) as usize,
             broker: read_endpoint(&mut root.section("broker"), &["amqp", "amqps"], dir, everything),
@@ -177,11 +201,15 @@ fn read_endpoint(table: &mut Table, schemes: &'static [&'static str], dir: &Path
         }
         return Endpoint::default();
     };
-    let endpoint = Endpoint { schemes, urls, password, tls };
+    let endpoint = Endpoint { schemes, urls, password, tls, dir: dir.into() };
     if needed && !endpoint.urls.is_empty() {
         let nodes = item.check(endpoint.nodes()).unwrap_or_default();
         if endpoint.tls.is_some() && nodes.iter().any(|node| node.url.scheme() == "amqp") {
             item.refuse::<()>("has TLS settings, so the URL must start with amqps://");
+        } else if nodes.iter().any(|node| Engine::of(node) != Engine::of(&nodes[0])) {
+            item.refuse::<()>("the URLs are of different kinds of database");
+        } else if nodes.len() > 1 && Engine::of(&nodes[0]) == Engine::Sqlite {
+            item.refuse::<()>("SQLite takes one URL");
         }
     }
     endpoint

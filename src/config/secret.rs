@@ -1,6 +1,6 @@
 //! Values that come from the environment or from files, and are never printed.
 
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use std::path::{Path, PathBuf};
 use url::Url;
 
@@ -62,6 +62,8 @@ pub struct Endpoint {
     pub urls: Vec<Secret>,
     pub password: Option<Secret>,
     pub tls: Option<Tls>,
+    /// Where a relative path starts.
+    pub dir: PathBuf,
 }
 
 #[derive(Clone, Default)]
@@ -71,7 +73,9 @@ pub struct Tls {
     pub client_files: Option<(PathBuf, PathBuf)>,
 }
 
+#[derive(Clone)]
 pub struct Node {
+    /// For SQLite, a `file:` URL.
     pub url: Url,
     /// Wins over the URL's.
     pub password: Option<String>,
@@ -80,8 +84,19 @@ pub struct Node {
 impl Node {
     /// For messages: no credentials.
     pub fn address(&self) -> String {
+        if let Some(path) = self.path() {
+            return path.display().to_string();
+        }
         let host = self.url.host_str().unwrap_or("localhost");
         self.url.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"))
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        self.url.to_file_path().ok().filter(|_| self.url.scheme() == "file")
+    }
+
+    pub fn names_ca(&self) -> bool {
+        self.url.query_pairs().any(|(name, _)| matches!(&*name, "sslrootcert" | "ssl-root-cert" | "ssl-ca" | "sslca"))
     }
 }
 
@@ -100,6 +115,9 @@ impl Endpoint {
     fn parse(&self, typed: &str) -> Result<Url, String> {
         const ENCODE: &str =
             "if the password has / ? or #, percent-encode it, or give it as `password` or `password_file`";
+        if let Some(rest) = typed.strip_prefix("sqlite:").filter(|_| self.schemes.contains(&"sqlite")) {
+            return self.parse_file(rest.strip_prefix("//").unwrap_or(rest));
+        }
         if !self.schemes.iter().any(|scheme| typed.strip_prefix(scheme).is_some_and(|rest| rest.starts_with("://"))) {
             let hint = if typed.starts_with('$') { "; a variable is written ${NAME}" } else { "" };
             return Err(format!("the URL must start with {}://{hint}", self.schemes.join(":// or ")));
@@ -116,6 +134,19 @@ impl Endpoint {
         {
             return Err(format!("the URL is ambiguous; {ENCODE}"));
         }
+        Ok(url)
+    }
+
+    fn parse_file(&self, typed: &str) -> Result<Url, String> {
+        let (path, query) = typed.split_once('?').map_or((typed, None), |(path, query)| (path, Some(query)));
+        if path.is_empty() || path.contains(":memory:") {
+            return Err("SQLite needs a file that the application shares, as in sqlite:///data/app.db".into());
+        } else if query.is_some_and(|query| !matches!(query, "mode=rw" | "mode=rwc")) {
+            return Err("a SQLite URL takes only ?mode=rwc, which creates the file".into());
+        }
+        let path = std::path::absolute(self.dir.join(&*percent_decode_str(path).decode_utf8_lossy()));
+        let mut url = path.ok().and_then(|path| Url::from_file_path(path).ok()).ok_or("the path is not valid")?;
+        url.set_query(query);
         Ok(url)
     }
 }

@@ -20,13 +20,26 @@ const MAX_DECODED_BYTES: usize = 8 << 20;
 /// Below this, a trip to another thread would cost more than the work.
 const INLINE_BYTES: usize = 16 << 10;
 
-/// Examines at least the first of the messages.
-pub async fn examine_some(inbox: &std::sync::Arc<Inbox>, messages: Vec<Incoming>) -> Vec<Examined> {
+/// Examines at least the first of the messages. The database has room for events of `max_event_bytes`.
+pub async fn examine_some(
+    inbox: &std::sync::Arc<Inbox>,
+    max_event_bytes: usize,
+    messages: Vec<Incoming>,
+) -> Vec<Examined> {
     let (inbox, small) = (inbox.clone(), messages.iter().map(Incoming::size).sum::<usize>() < INLINE_BYTES);
     let work = move || {
         let (mut batch, mut bytes) = (Vec::with_capacity(messages.len()), 0);
         for message in messages {
-            let examined = examine(&inbox, message);
+            let mut examined = examine(&inbox, message);
+            if let size = examined.size() + examined.headers_json.len()
+                && size > max_event_bytes
+                && examined.verdict.is_ok()
+            {
+                examined.verdict = Err(Reason::TooLarge.because(format!(
+                    "it takes {size} bytes, and the database has room for {max_event_bytes}; on MySQL and MariaDB, \
+                     raise max_allowed_packet"
+                )));
+            }
             // Refusing a compression bomb takes time, though no memory.
             let is_bomb = examined.verdict.as_ref().is_err_and(|refusal| refusal.reason == Reason::TooLarge);
             bytes += if is_bomb { inbox.max_size } else { examined.size() };

@@ -83,7 +83,7 @@ impl<'a> Session<'a> {
     async fn step(&mut self) -> Result<()> {
         failpoint::reach("after_receive").await;
         let messages = self.deliveries.iter().map(|delivery| delivery.message.clone()).collect();
-        let batch = identity::examine_some(&self.intake.inbox, messages).await;
+        let batch = identity::examine_some(&self.intake.inbox, self.turn.registration.max_event_bytes, messages).await;
         let committed = self.commit(&batch).await?;
         failpoint::reach("before_ack").await;
         self.count(&batch, &committed);

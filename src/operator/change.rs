@@ -147,7 +147,8 @@ impl Operator<'_> {
         while !ids.is_empty() {
             let (mut found, messages): (Vec<_>, Vec<_>) =
                 self.store.quarantined(&ids, BATCH_BYTES).await?.into_iter().unzip();
-            let messages = &identity::examine_some(inbox, messages).await;
+            let room = registration.as_ref().map_or(usize::MAX, |registration| registration.max_event_bytes);
+            let messages = &identity::examine_some(inbox, room, messages).await;
             found.truncate(messages.len());
             let Some(last) = found.last() else { break };
             ids.retain(|id| id > last);

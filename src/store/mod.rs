@@ -1,13 +1,16 @@
 //! The seam between postbox and a database. Each operation is one transaction, with its own deadline.
 
+mod connections;
+mod portable;
 mod postgres;
 pub mod records;
+mod schema;
 pub mod selectors;
 
-pub use postgres::schema::{Grant, VERSION as SCHEMA_VERSION, script as schema_script};
+pub use schema::{Grant, VERSION as SCHEMA_VERSION};
 
 use crate::{
-    config::{Config, Inbox},
+    config::{Config, Engine, Inbox},
     error::Result,
     message::{Outgoing, examined::Examined},
 };
@@ -21,14 +24,28 @@ use std::{
 
 /// Connects when it is first used.
 pub fn open(config: &Config) -> Arc<dyn Store> {
-    Arc::new(postgres::Postgres::new(config.database.clone(), config.connections))
+    let (endpoint, connections) = (config.database.clone(), config.connections);
+    match config.engine {
+        Engine::Postgres => Arc::new(postgres::Postgres::new(endpoint, connections)),
+        Engine::Mysql => Arc::new(portable::Portable::new(portable::Dialect::MySql, endpoint, connections)),
+        Engine::Sqlite => Arc::new(portable::Portable::new(portable::Dialect::Sqlite, endpoint, connections)),
+    }
+}
+
+/// What `migrate` runs on a schema at version `from`, for a DBA to run.
+pub fn schema_script(engine: Engine, from: usize, grants: &[(String, Grant)]) -> Result<String> {
+    match engine {
+        Engine::Postgres => Ok(postgres::schema::script(from, grants)),
+        Engine::Mysql => portable::schema::script(portable::Dialect::MySql, from, grants),
+        Engine::Sqlite => portable::schema::script(portable::Dialect::Sqlite, from, grants),
+    }
 }
 
 #[async_trait]
 pub trait Store: Records {
     /// Checks that this binary can use the schema, after installing or upgrading it if `migrate` is set.
-    /// Returns whether it changed anything.
-    async fn prepare(&self, migrate: bool) -> Result<bool>;
+    /// Returns what it has changed, in words.
+    async fn prepare(&self, migrate: bool) -> Result<Vec<&'static str>>;
 
     async fn grant(&self, role: &str, grant: Grant) -> Result<()>;
 
@@ -85,6 +102,8 @@ pub enum Register<'a> {
 pub struct Registration {
     pub id: InboxId,
     pub selectors_version: i32,
+    /// The database cannot store a larger event.
+    pub max_event_bytes: usize,
     /// Why this config may not store messages in the inbox.
     pub refusal: Option<String>,
 }

@@ -38,6 +38,14 @@ pub fn reconcile(stored: &Selectors, inbox: &Inbox) -> Result<Selectors, String>
     ))
 }
 
+/// What to store at registration, with its version. Selectors that `may_change` replace the stored ones.
+pub fn renew(stored: &Selectors, version: i32, inbox: &Inbox, may_change: bool) -> Result<(Selectors, i32), String> {
+    match reconcile(stored, inbox) {
+        Err(_) if may_change => Ok((of(inbox), version + 1)),
+        reconciled => reconciled.map(|merged| (merged, version)),
+    }
+}
+
 /// Fingerprints made under different rules are never compared.
 pub fn fingerprint_rule(inbox: &Inbox) -> i32 {
     let hash =

@@ -18,8 +18,8 @@ pub async fn run(context: Arc<Context>) {
         let result = async {
             // Also after an outage: the database that comes back may be a new one.
             if !leases.database_is_up() {
-                if store.prepare(context.config.migrate).await? {
-                    tracing::info!("installed the schema");
+                for change in store.prepare(context.config.migrate).await? {
+                    tracing::info!("{change}");
                 }
                 register(store, &context.config).await?;
             }

@@ -5,7 +5,6 @@ use flate2::{Compression, read};
 use lapin::types::{AMQPValue, DecimalValue, FieldTable};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use sqlx::Row;
 use std::io::Read;
 
 fn all_of(mut reader: impl Read) -> Vec<u8> {
@@ -19,11 +18,19 @@ fn gzipped(id: &str, body: impl Read) -> Message {
         .with(|properties| properties.with_content_encoding("gzip".into()))
 }
 
+fn as_json(Claim { row, .. }: &Claim) -> Value {
+    let value = |name| match name {
+        "headers" | "properties" => row.named(name),
+        _ => json!(row.named::<Option<String>>(name)),
+    };
+    row.names().map(|name| (name, value(name))).collect()
+}
+
 #[tokio::test]
 async fn any_body_arrives_intact() {
     let world = World::new().await;
     let _sidecar = world.start_inbox("").await;
-    let mut large = vec![0; 16 << 20];
+    let mut large = vec![0; 15 << 20];
     fastrand::Rng::with_seed(1).fill(&mut large);
     // Whether it can be read as text, and as jsonb.
     let bodies: [(&[u8], bool, bool); 10] = [
@@ -40,10 +47,11 @@ async fn any_body_arrives_intact() {
     ];
     world.publish(bodies.iter().enumerate().map(|(n, (body, ..))| message(n, *body))).await;
     world.until_stored(bodies.len()).await;
-    let claimed = "begin; select sha256(payload), payload_text is not null, payload_json is not null
-                   from postbox.claim('orders', 100)";
-    let found: Vec<(Vec<u8>, bool, bool)> =
-        world.db.run(claimed).await.iter().map(|row| (row.get(0), row.get(1), row.get(2))).collect();
+    let read = |Claim { row, .. }: Claim| {
+        let has = |column| row.named::<Option<String>>(column).is_some();
+        (Sha256::digest(row.named::<Vec<u8>>("payload")).to_vec(), has("payload_text"), has("payload_json"))
+    };
+    let found: Vec<_> = world.db.claim_now(100).await.into_iter().map(read).collect();
     assert_eq!(found, bodies.map(|(body, text, json)| (Sha256::digest(body).to_vec(), text, json)));
 }
 
@@ -86,7 +94,11 @@ async fn every_header_type_and_property_arrives() {
     world.publish([sent]).await;
     world.until_stored(1).await;
 
-    let claim: Value = world.db.value("begin; select to_json(c) from postbox.claim('orders') c").await;
+    let claim = world.db.claim().await;
+    let all = "id attempt tenant source message_id revision ordering_key message_type content_type routing_key headers \
+               properties payload payload_text payload_json received_at";
+    assert_eq!(claim.row.names().collect::<Vec<_>>().join(" "), all);
+    let claim = as_json(&claim);
     for (n, (_, expected)) in headers.iter().enumerate() {
         assert_eq!(claim["headers"].get(n.to_string()), Some(expected), "header {n}");
     }
@@ -121,13 +133,14 @@ async fn names_that_are_not_utf8_and_deep_headers_do_not_wedge_the_queue() {
     world.publish([message("e", "{}")]).await;
     world.until_stored(5).await;
 
-    let claims: Vec<Value> = world.db.column("begin; select to_json(c) from postbox.claim('orders', 9) c").await;
+    let claims: Vec<Value> = world.db.claim_now(9).await.iter().map(as_json).collect();
     assert_eq!(claims[0]["properties"]["correlation_id"], json!({"base64": "//4="}));
     assert_eq!(claims[1]["routing_key"], "\\xff\\xfe");
     assert_eq!(claims[2]["headers"]["\\xff"], true);
     assert!(claims[3]["headers"]["deep"].is_array());
-    let kept = "select reason || ' ' || (properties -> 'message_id' ->> 'base64') from postbox.quarantined_messages";
-    assert_eq!(world.db.column::<String>(kept).await, ["invalid_identity //4="]);
+    let kept = world.db.run("select reason, properties from postbox.quarantined_messages").await;
+    assert_eq!((kept.len(), kept[0].get::<String>(0).as_str()), (1, "invalid_identity"));
+    assert_eq!(kept[0].get::<Value>(1)["message_id"]["base64"], "//4=");
 }
 
 #[tokio::test]
@@ -147,8 +160,8 @@ async fn selectors_and_applications_see_the_decompressed_body() {
     world.publish([message("", &zlib[..zlib.len() - 6]).header("compression", "zlib")]).await;
     sidecar.until_metric(&["quarantined_total", "undecodable"], 1).await;
     assert_eq!(sidecar.metric(&["duplicate"]).await, Some(2.0));
-    let claimed = world.db.run("begin; select payload, payload_text from postbox.claim('orders')").await;
-    assert_eq!((claimed[0].get::<Vec<u8>, _>(0), claimed[0].get::<&str, _>(1).as_bytes()), (first.body, &body[..]));
+    let row = world.db.claim().await.row;
+    assert_eq!((row.named::<Vec<u8>>("payload"), row.named::<Vec<u8>>("payload_text")), (first.body, body.to_vec()));
 }
 
 #[tokio::test]
@@ -160,7 +173,8 @@ async fn bombs_and_oversize_bodies_are_quarantined_whole() {
     let nested = message("nested", "[".repeat(500_000) + &"]".repeat(500_000));
     world.publish([bomb, nested, message("large", vec![b'x'; 5 << 20]), message("fine", "{}")]).await;
     world.until_stored(1).await;
-    let kept = "select message_id || ' ' || reason || ' ' || (octet_length(payload) >= 1000000)
+    let kept =
+        "select message_id || ' ' || reason || ' ' || case when length(payload) >= 1000000 then 'true' else 'false' end
                 from postbox.quarantined_messages where message_id <> 'bomb' or reason = 'too_large' order by id";
     let kept = world.db.column::<String>(kept).await;
     assert!(kept[0].starts_with("bomb too_large"));

@@ -7,7 +7,17 @@ async fn a_sound_setup_passes_and_is_left_untouched() {
     let world = World::new().await;
     world.configure(&(inbox("ordering_key = 'routing_key'") + &outbox("")));
     world.cli(&["check"]).expect(0, &["will install", "will be declared"]);
-    assert_eq!(world.db.count("pg_namespace where nspname = 'postbox'").await, 0);
+    assert_eq!(
+        world
+            .db
+            .count(world.db.engine.pick(
+                "pg_namespace where nspname = 'postbox'",
+                "information_schema.tables where table_schema = database()",
+                "sqlite_schema"
+            ))
+            .await,
+        0
+    );
 
     world.replica().await.stop().await;
     world.publish([message("1", "{}")]).await;
@@ -51,19 +61,6 @@ async fn it_finds_queues_that_can_lose_or_reorder_and_what_is_missing() {
         1,
         &["the queue `t", "the exchange `t", "does not exist: create it, or add `declare`", "there is no queue"],
     );
-}
-
-#[tokio::test]
-async fn it_finds_unsafe_database_settings_and_a_transaction_that_holds_back_vacuum() {
-    let database = Server::new("postgres").start_with("fsync = off\nsynchronous_commit = off\nautovacuum = off").await;
-    let world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
-    world.configure(&inbox(""));
-    world.db.run("set application_name = report; begin isolation level repeatable read; select 1").await;
-    let phrases = ["set fsync = on", "synchronous_commit is off", "set autovacuum = on"];
-    assert!(!world.cli(&["check"]).expect(1, &phrases).stdout.contains("holds back vacuum"));
-    tokio::time::sleep(std::time::Duration::from_secs(55)).await; // a transaction is long from a minute on
-    until("it is reported", async || world.cli(&["check"]).stdout.contains("(report) has had a transaction open"))
-        .await;
 }
 
 #[tokio::test]

@@ -2,22 +2,21 @@
 
 use crate::support::*;
 use futures_util::future::join_all;
-use sqlx::postgres::PgListener;
 
-const QUICK: &str = "retry = { max_attempts = 3, first = '50ms' }";
-const SLOW: &str = "retry = { first = '1h' }";
+pub const QUICK: &str = "retry = { max_attempts = 3, first = '50ms' }";
+pub const SLOW: &str = "retry = { first = '1h' }";
 
 /// An inbox with the message EVT-47, and 19 in stock.
-async fn reserved(settings: &str) -> (World, Sidecar) {
+pub async fn reserved(settings: &str) -> (World, Sidecar) {
     let world = World::new().await;
-    world.db.run("create table stock (available int check (available >= 0)); insert into stock values (19)").await;
+    world.db.run("create table stock (available int, constraint stock_is_there check (available >= 0)); insert into stock values (19)").await;
     let sidecar = world.start_inbox(settings).await;
     world.publish([message("EVT-47", r#"{"units": 20}"#)]).await;
     world.until_stored(1).await;
     (world, sidecar)
 }
 
-async fn errors(world: &World) -> Vec<String> {
+pub async fn errors(world: &World) -> Vec<String> {
     world.db.column("select outcome || ' ' || coalesce(error, '-') from postbox.inbox_attempts order by at").await
 }
 
@@ -26,8 +25,9 @@ async fn complete_commits_with_the_mutation() {
     let (world, sidecar) = reserved("").await;
     let (worker, other) = (world.connect().await, world.connect().await);
     let claim = worker.claim().await;
-    worker.run(&format!("update stock set available = 12; select postbox.complete({})", claim.id)).await;
-    assert!(other.claim_now(1).await.is_empty());
+    worker.run(&format!("update stock set available = 12; {}", worker.completing(&[claim.id]))).await;
+    // On SQLite a second worker waits for the first.
+    assert!(other.engine == Engine::Sqlite || other.claim_now(1).await.is_empty());
     assert_eq!(other.state_of("EVT-47").await, "ready/0");
     worker.run("commit").await;
     assert_eq!(
@@ -43,7 +43,13 @@ async fn a_failing_mutation_changes_nothing_backs_off_and_ends_dead() {
     for attempt in 1..=3 {
         let claim = world.db.claim().await;
         assert_eq!(claim.attempt, attempt);
-        world.db.refuses("update stock set available = available - 20", "check constraint").await;
+        world
+            .db
+            .refuses(
+                "update stock set available = available - 20",
+                world.db.engine.pick("check constraint", "stock", "CHECK constraint"),
+            )
+            .await;
         world.db.run("rollback").await;
         assert!(world.db.report("fail", &claim, "'insufficient stock'").await);
         assert!(!world.db.report("fail", &claim, "'said twice'").await);
@@ -51,8 +57,8 @@ async fn a_failing_mutation_changes_nothing_backs_off_and_ends_dead() {
     assert_eq!(world.db.state_of("EVT-47").await, "dead/3");
     assert_eq!(world.db.value::<i32>("select available from stock").await, 19);
     assert_eq!(errors(&world).await, ["failed insufficient stock"; 3]);
-    let gaps = "select date_part('epoch', at - lag(at) over (order by at)) from postbox.inbox_attempts offset 1";
-    let gaps = world.db.column::<f64>(gaps).await;
+    let times = format!("select {} from postbox.inbox_attempts order by at", world.db.seconds("at"));
+    let gaps: Vec<_> = world.db.column::<f64>(&times).await.windows(2).map(|pair| pair[1] - pair[0]).collect();
     assert!(gaps[0] >= 0.19 && gaps[1] >= 0.39, "{gaps:?}");
     sidecar.until_metric(&["inbox_messages_total", "retried"], 2).await;
     sidecar.until_metric(&["inbox_messages_total", "dead"], 1).await;
@@ -66,7 +72,7 @@ async fn a_worker_that_dies_and_calls_nothing_uses_up_its_attempts() {
         let worker = world.connect().await;
         let claim = worker.claim().await;
         assert_eq!(claim.attempt, attempt);
-        worker.run(&format!("update stock set available = 0; select postbox.complete({})", claim.id)).await;
+        worker.run(&format!("update stock set available = 0; {}", worker.completing(&[claim.id]))).await;
     }
     world.db.until_state("EVT-47", "dead/3").await;
     assert_eq!(world.db.value::<i32>("select available from stock").await, 19);
@@ -102,27 +108,6 @@ async fn a_report_has_the_same_result_before_and_after_the_sweep() {
 }
 
 #[tokio::test]
-async fn a_report_during_a_sweep_is_not_taken_for_late() {
-    let (world, sidecar) = reserved(SLOW).await;
-    sidecar.stop().await;
-    let (worker, sweeper) = (world.connect().await, world.connect().await);
-    let claim = worker.claim().await;
-    worker.run("rollback").await;
-    sweeper.run("begin; select postbox.sweep(array(select id from postbox.inboxes))").await;
-    let (in_time, _) = tokio::join!(worker.report("reject", &claim, "'unknown SKU'"), async {
-        world
-            .db
-            .until(
-                "exists (select from pg_stat_activity where wait_event = 'advisory' and datname = current_database())",
-            )
-            .await;
-        sweeper.run("commit").await
-    });
-    assert!(in_time);
-    assert_eq!(world.db.state_of("EVT-47").await, "dead/1");
-}
-
-#[tokio::test]
 async fn a_deferred_message_comes_back_with_its_attempt_refunded() {
     let (world, _sidecar) = reserved("retry = { max_attempts = 1 }").await;
     for _ in 0..3 {
@@ -134,7 +119,10 @@ async fn a_deferred_message_comes_back_with_its_attempt_refunded() {
     let claim = world.db.claim().await;
     world.db.run("rollback").await;
     world.db.until_state("EVT-47", "dead/1").await;
-    world.db.refuses(&format!("select postbox.defer({}, 1, 'NaN')", claim.id), "from 0 seconds").await;
+    world
+        .db
+        .refuses(&world.db.reporting("defer", &claim, world.db.engine.pick("'NaN'", "-1", "null")), "from 0 seconds")
+        .await;
     assert!(world.db.report("defer", &claim, "0").await);
     assert_eq!(world.db.handle().await.attempt, 1);
 }
@@ -142,12 +130,11 @@ async fn a_deferred_message_comes_back_with_its_attempt_refunded() {
 #[tokio::test]
 async fn a_report_while_the_claim_is_held_is_an_error() {
     let (world, _sidecar) = reserved("retry = { first = '0s' }").await;
-    for call in ["fail({}, 'x')", "reject({}, 'x')", "defer({}, 1)"] {
+    for (verb, argument) in [("fail", "'x'"), ("reject", "'x'"), ("defer", "1")] {
         for completed in [false, true] {
             let claim = world.db.claim().await;
-            world.db.run(&format!("select postbox.complete({}) where {completed}", claim.id)).await;
-            let call = call.replace("{}", &format!("{}, {}", claim.id, claim.attempt));
-            world.db.refuses(&format!("select postbox.{call}"), "roll back first").await;
+            world.db.run(&world.db.completing(&[claim.id][..completed.into()])).await;
+            world.db.refuses(&world.db.reporting(verb, &claim, argument), "roll back first").await;
             world.db.run("rollback").await;
         }
     }
@@ -159,66 +146,39 @@ async fn a_late_report_neither_waits_for_nor_harms_a_later_attempt() {
     let first = world.db.claim().await;
     world.db.run("rollback").await;
     let worker = world.connect().await;
-    let second = worker.claim().await;
     let report_all = async || {
         for (verb, argument) in [("fail", "'late'"), ("reject", "'late'"), ("defer", "60")] {
             assert!(!world.db.report(verb, &first, argument).await);
         }
     };
-    report_all().await;
+    // Every write waits for SQLite's one writer, so there the report comes between the ticket and the claim.
+    let second = match world.db.engine {
+        Engine::Sqlite => {
+            world.db.until_state("EVT-47", "ready/1").await;
+            let ticket = worker.next("orders", 1).await.unwrap().unwrap();
+            report_all().await;
+            assert_eq!(worker.value::<i64>(&format!("begin immediate; {}", worker.claiming(&ticket))).await, first.id);
+            first.clone()
+        }
+        _ => {
+            let second = worker.claim().await;
+            report_all().await;
+            second
+        }
+    };
     worker.complete(&second).await;
     report_all().await;
     assert_eq!(world.db.state_of("EVT-47").await, "done/1");
 }
 
 #[tokio::test]
-async fn a_claim_cannot_commit_without_complete() {
-    let (world, _sidecar) = reserved("retry = { first = '0s' }").await;
-    for before_commit in ["select", "reset all", "savepoint s; select postbox.complete({}); rollback to s"] {
-        let claim = world.db.claim().await;
-        world
-            .db
-            .run(&format!("update stock set available = 0; {}", before_commit.replace("{}", &claim.id.to_string())))
-            .await;
-        world.db.refuses("commit", "claimed without postbox.complete").await;
-    }
-    world.db.until_state("EVT-47", "ready/3").await;
-    world.db.refuses("select * from postbox.claim('orders')", "claimed without postbox.complete").await;
-    assert_eq!(world.db.value::<i32>("select available from stock").await, 19);
-
-    world.db.until_state("EVT-47", "ready/4").await;
-    let claim = world.db.try_claim("begin; set constraints all immediate", 1).await.unwrap().remove(0);
-    world.db.complete(&claim).await;
-    world.db.refuses(&format!("select postbox.complete({})", claim.id), "has not claimed it").await;
-}
-
-#[tokio::test]
-async fn a_session_that_idles_on_a_claim_is_ended() {
-    let (world, _sidecar) = reserved(&format!("claim_timeout = '300ms'\n{SLOW}")).await;
-    let worker = world.connect().await;
-    let claim = worker.claim().await;
-    world.db.until_state("EVT-47", "waiting/1").await;
-    assert!(worker.attempt(&format!("select postbox.complete({}); commit", claim.id)).await.is_err());
-
-    // A stricter limit of the application's own stays, and ours ends with the transaction.
-    world.publish([message("1", "{}"), message("2", "{}")]).await;
-    world.until_stored(3).await;
-    let limit = "current_setting('idle_in_transaction_session_timeout')";
-    for (own, during) in [("250ms", "250ms"), ("1h", "300ms")] {
-        world.db.run(&format!("set idle_in_transaction_session_timeout = '{own}'")).await;
-        let seen = world
-            .db
-            .value::<String>(&format!("select {limit}, postbox.complete(id) from postbox.claim('orders')"))
-            .await;
-        assert_eq!([seen, world.db.value(&format!("select {limit}")).await], [during, own]);
-    }
-}
-
-#[tokio::test]
 async fn an_unknown_inbox_is_an_error_that_lists_the_known() {
     let (world, _sidecar) = reserved("").await;
-    world.db.refuses("select * from postbox.claim('order')", "no inbox 'order'; known inboxes: orders").await;
-    world.db.refuses("select * from postbox.claim('orders', 0)", "at least 1").await;
+    let [postgres, mysql, sqlite] =
+        ["select * from postbox.claim(X)", "call postbox_next(X)", "insert into postbox_next values (X, 't')"];
+    let call = world.db.engine.pick(postgres, mysql, sqlite);
+    world.db.refuses(&call.replace('X', "'Orders', 1"), "; known inboxes: orders").await;
+    world.db.refuses(&call.replace('X', "'orders', 0"), "at least 1").await;
 }
 
 #[tokio::test]
@@ -237,25 +197,14 @@ async fn a_rollback_to_a_savepoint_counts_as_a_rollback() {
 #[tokio::test]
 async fn a_batch_completes_in_any_parts_and_only_whole() {
     let world = World::new().await;
-    let _sidecar = world.start_inbox("").await;
+    let (_sidecar, db) = (world.start_inbox("").await, &world.db);
     world.publish((0..5).map(|n| message(n, "{}"))).await;
     world.until_stored(5).await;
-    let ids: Vec<_> = world.db.claim_now(100).await.iter().map(|claim| claim.id).collect();
-    world
-        .db
-        .run(&format!(
-            "select postbox.complete_all('{{}}'), postbox.complete_all(array[{}, {}]); savepoint s",
-            ids[3], ids[0]
-        ))
-        .await;
-    world
-        .db
-        .refuses(&format!("select postbox.complete_all(array[{}, {}])", ids[1], ids[0]), "completed it already")
-        .await;
-    world.db.run(&format!("rollback to s; select postbox.complete({}); savepoint s", ids[2])).await;
-    world.db.refuses("set constraints all immediate", &format!("id {},{}", ids[1], ids[4])).await;
-    world.db.run(&format!("rollback to s; select postbox.complete_all(array[{}, {}]); commit", ids[1], ids[4])).await;
-    assert_eq!(world.db.count("postbox.inbox_messages where state = 'done'").await, 5);
+    let ids: Vec<_> = db.claim_now(100).await.iter().map(|claim| claim.id).collect();
+    db.run(&format!("{}; {}; savepoint s", db.completing(&[]), db.completing(&[ids[3], ids[0]]))).await;
+    db.refuses(&db.completing(&[ids[1], ids[0]]), "completed it already").await;
+    db.run(&format!("rollback to s; {}; {}; commit", db.completing(&[ids[2]]), db.completing(&[ids[1], ids[4]]))).await;
+    assert_eq!(db.count("postbox.inbox_messages where state = 'done'").await, 5);
 }
 
 #[tokio::test]
@@ -287,7 +236,8 @@ async fn a_retry_has_its_transaction_to_itself() {
     world.publish([message("new", "{}")]).await;
     world.until_stored(2).await;
     let batch = world.db.claim_now(100).await;
-    assert_eq!((batch.len(), batch[0].attempt, world.db.count("postbox.claim('orders')").await), (1, 2, 0));
+    assert_eq!((batch.len(), batch[0].attempt), (1, 2));
+    assert!(world.db.engine != Engine::Postgres || world.db.count("postbox.claim('orders')").await == 0);
 }
 
 #[tokio::test]
@@ -307,7 +257,8 @@ async fn workers_at_any_isolation_level_do_not_abort_each_other_into_dead_letter
                     let Some(Claim { id, message_id, .. }) = batch.first() else { break };
                     if db
                         .attempt(&format!(
-                            "insert into effects values ('{message_id}'); select postbox.complete({id}); commit"
+                            "insert into effects values ('{message_id}'); {}; commit",
+                            db.completing(&[*id])
                         ))
                         .await
                         .is_err()
@@ -315,76 +266,98 @@ async fn workers_at_any_isolation_level_do_not_abort_each_other_into_dead_letter
                         break;
                     }
                 }
-                db.run("rollback").await;
+                let _ = db.attempt("rollback").await;
                 assert_eq!(db.count("postbox.inbox_messages where state = 'dead'").await, 0);
                 db.count("effects").await >= 600
             })
             .await;
         };
         join_all((0..8).map(|_| work())).await;
-        assert_eq!(
-            world.db.value::<Vec<i64>>("select array[count(*), count(distinct message_id)] from effects").await,
-            [600, 600]
-        );
+        assert_eq!(world.db.row::<i64>("select count(*), count(distinct message_id) from effects").await, [600, 600]);
     }
 }
 
 #[tokio::test]
-async fn listeners_hear_of_new_messages_and_of_due_retries() {
-    let world = World::new().await;
-    let _sidecar = world.start_inbox(QUICK).await;
-    let mut listener = PgListener::connect(&world.db.url).await.unwrap();
-    listener.listen("postbox").await.unwrap();
-    world.publish([message("1", "{}")]).await;
-    for attempt in 1..=2 {
-        assert_eq!(tokio::time::timeout(PATIENCE, listener.recv()).await.unwrap().unwrap().payload(), "orders");
-        assert_eq!(world.db.claim_now(1).await[0].attempt, attempt);
-        world.db.run("rollback").await;
+async fn a_claim_that_commits_without_complete_is_never_handled_twice() {
+    let (world, _sidecar) = reserved("retry = { first = '0s' }").await;
+    let db = &world.db;
+    let claim = db.claim().await;
+    db.run(&format!("update stock set available = 0; savepoint s; {}; rollback to s", db.completing(&[claim.id])))
+        .await;
+    if db.engine == Engine::Mysql {
+        // Nothing can run at its commit. The message is dead instead.
+        db.run("commit").await;
+        db.until_state("EVT-47", "dead/1").await;
+        assert!(!db.report("fail", &claim, "'again'").await && db.claim_now(1).await.is_empty());
+        world.cli(&["list", "dead"]).expect(0, &["committed without postbox_complete"]);
+        world.cli(&["retry", "EVT-47"]).expect(0, &[]);
+    } else {
+        db.refuses("commit", db.engine.pick("claimed without postbox.complete", "", "FOREIGN KEY")).await;
+        db.run("rollback").await;
+        db.until_state("EVT-47", "ready/1").await;
+        assert_eq!(db.value::<i32>("select available from stock").await, 19);
+    }
+
+    let in_autocommit = match db.engine {
+        Engine::Postgres => "select * from postbox.claim('orders')".into(),
+        _ => db.claiming(&db.next("orders", 1).await.unwrap().unwrap()),
+    };
+    db.refuses(&in_autocommit, db.engine.pick("claimed without postbox.complete", "not in autocommit", "FOREIGN KEY"))
+        .await;
+    db.handle().await;
+    db.refuses(&format!("begin; {}", db.completing(&[claim.id])), "has not claimed it").await;
+}
+
+#[tokio::test]
+async fn a_session_that_idles_on_a_claim_is_ended_or_on_sqlite_reported() {
+    let (world, sidecar) = reserved(&format!("claim_timeout = '300ms'\n{SLOW}")).await;
+    let worker = world.connect().await;
+    let claim = worker.claim().await;
+    if worker.engine == Engine::Sqlite {
+        // No process can end another's transaction. What arrives meanwhile stays with the broker.
+        world.publish([message("2", "{}")]).await;
+        sidecar.until_state("database", "keeping a write transaction open").await;
+        drop(worker);
+        world.until_stored(2).await;
+        world.db.until_state("EVT-47", "waiting/1").await;
+    } else {
+        world.db.until_state("EVT-47", "waiting/1").await;
+        assert!(worker.attempt(&format!("{}; commit", worker.completing(&[claim.id]))).await.is_err());
     }
 }
 
 #[tokio::test]
-async fn a_late_commit_below_the_floor_is_still_claimed() {
+async fn retries_and_new_messages_take_turns() {
     let world = World::new().await;
-    let _sidecar = world.start_inbox("ordering_key = 'header:key'").await;
-    world.publish(["a", "b"].map(|id| message(id, "{}").header("key", "late"))).await;
-    world.until_stored(2).await;
-    let (slow, snapshot) = (world.connect().await, world.connect().await);
-    let first = slow.claim().await;
-    slow.run(&format!("select postbox.complete({})", first.id)).await;
-    // Deleted rows that vacuum cannot remove make the front of the index slow.
-    snapshot.run("begin isolation level repeatable read; select count(*) from postbox.inboxes").await;
-    world
-        .db
-        .run(
-            "insert into postbox.unfinished (id, turn, due_at, inbox_id, state)
-                  select -n, nextval('postbox.turns'), now(), 1, 'ready' from generate_series(1, 100000) n;
-                  delete from postbox.unfinished where id < 0",
-        )
-        .await;
-    slow.run("commit").await;
-    assert_eq!(world.db.handle().await.message_id, "b");
-
-    world.db.until("(select max(ready_turn) from postbox.floors) > 100000").await;
-    world
-        .db
-        .run(
-            "insert into postbox.unfinished (id, turn, due_at, inbox_id, state)
-                  select id, 1, now(), 1, 'ready' from postbox.messages where message_id = 'a'",
-        )
-        .await;
-    assert_eq!(world.connect().await.handle().await.message_id, "a");
+    let _sidecar = world.start_inbox("retry.first = '0s'").await;
+    world.publish((0..6).map(|n| message(n, "{}"))).await;
+    world.until_stored(6).await;
+    let failed = world.db.claim_now(3).await;
+    world.db.run("rollback").await;
+    for claim in &failed {
+        assert!(world.db.report("fail", claim, "'once'").await);
+    }
+    let (worker, mut attempts) = (world.connect().await, Vec::new());
+    for _ in 0..6 {
+        attempts.push(worker.handle().await.attempt);
+    }
+    assert!(attempts[..3].contains(&1) && attempts[..3].contains(&2), "{attempts:?}");
 }
 
 #[tokio::test]
-async fn a_serializable_claim_that_finds_nothing_holds_nobody_up() {
-    const BEGIN: &str = "begin isolation level serializable";
-    let world = World::new().await;
-    let _sidecar = world.start_inbox("").await;
-    let [idle, first, second] = [world.connect().await, world.connect().await, world.connect().await];
-    idle.run(&format!("{BEGIN}; select from postbox.claim('orders')")).await;
-    world.publish([message("1", "{}"), message("2", "{}")]).await;
-    world.until_stored(2).await;
-    assert_eq!(first.try_claim(BEGIN, 1).await.unwrap().len(), 1);
-    assert_eq!(second.try_claim(BEGIN, 1).await.unwrap().len(), 0, "serializable claims take turns");
+async fn a_worker_that_is_slow_to_use_its_ticket_loses_no_attempt() {
+    let (world, _sidecar) = reserved("retry = { max_attempts = 1 }").await;
+    let db = &world.db;
+    let claim = match db.engine {
+        Engine::Postgres => "select * from postbox.claim('orders')".into(), // it has no tickets
+        _ => {
+            let ticket = db.next("orders", 1).await.unwrap().unwrap();
+            db.until_state("EVT-47", "dead/1").await;
+            db.claiming(&ticket)
+        }
+    };
+    let claimed = db.run(&format!("{}; {claim}", db.beginning("begin"))).await.remove(0);
+    assert_eq!(claimed.named::<i32>("attempt"), 1);
+    db.run(&format!("{}; commit", db.completing(&[claimed.named("id")]))).await;
+    assert_eq!(db.state_of("EVT-47").await, "done/0");
 }

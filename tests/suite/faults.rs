@@ -22,7 +22,7 @@ impl Service {
         let mut world = World::new().await;
         let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
         [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
-        world.db.run("create table applied (at bigserial, n int, account int)").await;
+        world.db.run(&format!("create table applied (at {}, n int, account int)", world.db.serial())).await;
         world.start(sections).await.stop().await;
         Self { world, proxies }
     }
@@ -31,16 +31,16 @@ impl Service {
     async fn work(&self, forward: bool, seed: u64, done: &Cell<bool>) {
         let mut rng = fastrand::Rng::with_seed(seed);
         while !done.get() {
-            let db = Db::connect(&format!("{}?application_name=worker", self.world.db.url)).await;
+            let db = self.world.connect().await;
             while !done.get() {
                 let Ok(batch) = db.try_claim("begin", rng.usize(1..20)).await else { break };
                 let apply = |Claim { id, json, .. }: &Claim| {
+                    let (n, account, complete) = (&json["n"], &json["account"], db.completing(&[*id]));
+                    let send =
+                        db.sending(serde_json::json!({"payload": json, "ordering_key": account.to_string()})) + ";";
                     format!(
-                        "insert into applied (n, account) values ({}, {account});
-                         select postbox.send('events', '{json}', '{account}') where {forward};
-                         select postbox.complete({id});",
-                        json["n"],
-                        account = json["account"]
+                        "insert into applied (n, account) values ({n}, {account}); {} {complete};",
+                        if forward { &send } else { "" }
                     )
                 };
                 let end = if rng.u8(..20) == 0 { "rollback" } else { "commit" };
@@ -76,14 +76,7 @@ impl Service {
                     proxy.set(Flow::Open);
                 }
                 12 => self.proxies[0].lose_next_commit_answer(),
-                _ => {
-                    let victims =
-                        "datname = current_database() and application_name in ('postbox', 'worker') and random() < 0.5";
-                    self.world
-                        .db
-                        .run(&format!("select pg_terminate_backend(pid) from pg_stat_activity where {victims}"))
-                        .await;
-                }
+                _ => self.world.db.end_other_sessions(|| rng.bool()).await,
             }
             self.replace_exited(&mut replicas).await;
         }

@@ -5,13 +5,14 @@ use rustix::process::Signal;
 
 #[tokio::test]
 async fn with_both_dependencies_down_it_is_live_and_ready_says_why_and_logs_little() {
+    const AWAY: &str = "cannot use the database at 127.0.0.1";
     let mut world = World::new().await;
     let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
     [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
     proxies.iter().for_each(|proxy| proxy.set(Flow::Cut));
     world.configure(&(inbox("") + &outbox("") + "[http]\nstalled_after = '20s'"));
     let sidecar = world.launch(&[]).await;
-    sidecar.until_state("database", "cannot use the database at 127.0.0.1").await;
+    sidecar.until_state("database", world.db.engine.pick(AWAY, AWAY, "the database is locked")).await;
     sidecar.until_state("consumer", "cannot connect to the broker at 127.0.0.1").await;
 
     let began = std::time::Instant::now();
@@ -39,9 +40,12 @@ async fn it_waits_for_a_database_that_does_not_exist_yet() {
     world.database_url += "_later";
     world.configure(&inbox(""));
     let sidecar = world.launch(&[]).await;
-    sidecar.until_state("database", "does not exist").await;
+    sidecar.until_state("database", world.db.engine.pick("does not exist", "Unknown database", "does not exist")).await;
     assert_eq!(sidecar.get("/readyz").await.status, 200);
-    world.db.run(&format!("create database {}_later", world.queue)).await;
+    match world.db.engine {
+        Engine::Sqlite => drop(Db::connect(&world.database_url).await),
+        _ => drop(world.db.run(&format!("create database {}_later", world.queue)).await),
+    }
     sidecar.until_healthy().await;
 }
 
@@ -51,7 +55,9 @@ async fn once_it_is_ready_the_application_can_claim_and_send() {
     world.configure(&(inbox("") + &outbox("")));
     let sidecar = world.launch(&[]).await;
     until("it is ready", async || sidecar.get("/readyz").await.status == 200).await;
-    assert_eq!(world.db.run("select postbox.send('events', '{}'); select from postbox.claim('orders')").await.len(), 1);
+    assert!(world.db.claim_now(1).await.is_empty());
+    world.db.send(serde_json::json!({})).await;
+    world.db.handle().await;
 }
 
 #[tokio::test]
@@ -75,7 +81,8 @@ async fn a_scrape_does_not_touch_the_database() {
     let sidecar = world.start_inbox("").await;
     world.publish([message("1", "{}")]).await;
     sidecar.until_metric(&["postbox_inbox_pending_messages{inbox=\"orders\"}"], 1).await;
-    world.db.run("begin; lock postbox.inboxes").await;
+    let [postgres, mysql] = ["begin; lock postbox.inboxes", "lock tables postbox.inboxes write"];
+    world.db.run(world.db.engine.pick(postgres, mysql, "drop view postbox.status")).await;
     assert_eq!(sidecar.metric(&["postbox_inbox_pending_messages"]).await, Some(1.0));
     assert!(sidecar.metric(&["postbox_inbox_oldest_due_age_seconds"]).await > Some(0.0));
     assert!(sidecar.metric(&["process_resident_memory_bytes"]).await > Some(0.0));
@@ -101,11 +108,14 @@ async fn the_text_log_is_plain_lines() {
     let world = World::new().await;
     world.configure(&(inbox("") + "[log]\nformat = 'text'"));
     let log = world.dir.join("log");
-    let mut process = world.command().arg("run").stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
+    let mut command = tokio::process::Command::from(world.command());
+    let mut process =
+        command.arg("run").stderr(std::fs::File::create(&log).unwrap()).kill_on_drop(true).spawn().unwrap();
     let read = || std::fs::read_to_string(&log).unwrap();
     until("it is active", async || read().contains("INFO active kind=\"inbox\" name=\"orders\"")).await;
-    rustix::process::kill_process(rustix::process::Pid::from_child(&process), Signal::INT).unwrap();
-    assert!(process.wait().unwrap().success() && read().ends_with("INFO stopped\n"));
+    rustix::process::kill_process(rustix::process::Pid::from_raw(process.id().unwrap() as i32).unwrap(), Signal::INT)
+        .unwrap();
+    assert!(process.wait().await.unwrap().success() && read().ends_with("INFO stopped\n"));
 }
 
 const PAUSE: &str = r#"{"side": "inbox", "name": "orders", "paused": true}"#;

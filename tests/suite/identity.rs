@@ -2,7 +2,6 @@
 
 use crate::support::*;
 use lapin::types::AMQPValue;
-use serde_json::json;
 
 const RESERVE_7: &str = r#"{"sku": "SKU-47", "units": 7}"#;
 const RESERVE_9: &str = r#"{"sku": "SKU-47", "units": 9}"#;
@@ -51,9 +50,12 @@ async fn other_content_under_one_id_is_a_conflict_even_in_one_batch() {
 
     assert_eq!(sidecar.metric(&["duplicate"]).await, Some(0.0));
     assert_eq!(world.db.handle().await.json["units"], 7);
-    let kept = "select json_build_array(reason, copies, headers ->> 'scanner', convert_from(payload, 'UTF8'))
-                from postbox.quarantined_messages";
-    assert_eq!(world.db.column::<serde_json::Value>(kept).await, [json!(["conflict", 2, "b", RESERVE_9])]);
+    let kept = world.db.run("select reason, copies, payload, headers from postbox.quarantined_messages").await;
+    assert_eq!(
+        (kept.len(), [0, 1, 2].map(|column| kept[0].get::<String>(column))),
+        (1, ["conflict", "2", RESERVE_9].map(String::from))
+    );
+    assert_eq!(kept[0].get::<serde_json::Value>(3)["scanner"], "b");
 }
 
 #[tokio::test]
@@ -152,9 +154,9 @@ async fn the_routing_key_and_the_body_can_be_the_identity() {
     world.publish([message("", "abc").header("kind", "note"), message("", "abc"), message("", "abd")]).await;
     sidecar.until_metric(&["duplicate"], 1).await;
     world.until_stored(2).await;
-    let first = "select array[message_id, source, message_type] from postbox.inbox_messages order by id limit 1";
+    let first = "select message_id, source, message_type from postbox.inbox_messages order by id limit 1";
     let sha256_of_abc = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
-    assert_eq!(world.db.value::<Vec<String>>(first).await, [sha256_of_abc, &world.queue, "note"]);
+    assert_eq!(world.db.row::<String>(first).await, [sha256_of_abc, &world.queue, "note"]);
 }
 
 #[tokio::test]
@@ -186,9 +188,13 @@ async fn stored_fingerprints_keep_their_meaning() {
         ])
         .await;
     world.until_stored(2).await;
-    let stored = "select fingerprint_rule || ' ' || encode(fingerprint, 'hex') from postbox.messages order by id";
+    let stored = world.db.run("select fingerprint_rule, fingerprint from postbox.messages order by id").await;
     assert_eq!(
-        world.db.column::<String>(stored).await,
+        Vec::from_iter(stored.iter().map(|row| format!(
+            "{} {}",
+            row.get::<i32>(0),
+            hex::encode(row.get::<Vec<u8>>(1))
+        ))),
         ["1337933529 3e88a60034fca16a8928772442fc2d80", "1337933529 ba7816bf8f01cfea414140de5dae2223"]
     );
 }
@@ -222,4 +228,31 @@ async fn changed_selectors_are_refused_until_an_operator_confirms_them() {
         ["1", "b"]
     );
     assert_eq!(world.db.count("postbox.operator_actions where action = 'confirm' and actor like 'oncall@%'").await, 1);
+}
+
+#[tokio::test]
+async fn names_that_differ_only_in_case_a_trailing_space_or_an_emoji_stay_distinct_everywhere() {
+    const NAMES: [&str; 5] = ["a", "A", "a ", "a😀", "a😁"];
+    let world = World::new().await;
+    let _sidecar = world
+        .start_outbox(&format!(
+            "retry.max_attempts = 1\n[inbox.orders]\nqueue = '{{q}}.in'\ndeclare = {{}}\nordering_key = 'header:key'"
+        ))
+        .await;
+    let incoming = NAMES.map(|name| message(name, "{}").header("key", name));
+    world.amqp.publish("", &format!("{}.in", world.queue), incoming).await;
+    world.until_stored(NAMES.len()).await;
+    assert_eq!(world.db.handle_now(9).await, NAMES, "each has a key of its own");
+
+    world.db.send(serde_json::json!({"message_id": "a", "ordering_key": "a", "routing_key": "nowhere"})).await;
+    world.db.until("exists (select from postbox.outbox where state = 'dead')").await;
+    for name in &NAMES[1..] {
+        world.db.send(serde_json::json!({"message_id": name, "ordering_key": name})).await;
+    }
+    assert_eq!(world.amqp.receive_ids(&world.queue, 4).await, NAMES[1..]);
+    world.db.until("(select count(*) from postbox.outbox) = 1").await;
+    for name in NAMES {
+        let shown = world.json(&["show", name]);
+        assert!(shown.len() == 1 + usize::from(name == "a") && shown.iter().all(|story| story["message_id"] == name));
+    }
 }

@@ -4,7 +4,7 @@ use crate::support::*;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 
-fn numbered(range: impl Iterator<Item = usize>) -> impl Iterator<Item = Message> {
+pub fn numbered(range: impl Iterator<Item = usize>) -> impl Iterator<Item = Message> {
     range.map(|n| message(n, "{}"))
 }
 
@@ -32,12 +32,10 @@ async fn nothing_is_acked_while_the_commit_waits() {
     let world = World::new().await;
     let sidecar = world.start_inbox("").await;
     let blocker = world.connect().await;
-    blocker.run("begin; lock postbox.messages").await;
+    blocker.block_intake().await;
     world.publish(numbered(0..10)).await;
-    world
-        .db
-        .until("exists (select from pg_stat_activity where wait_event = 'relation' and datname = current_database())")
-        .await;
+    until("they are delivered", async || world.amqp.counts(&world.queue).await.0 == 0).await;
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     sidecar.stop().await;
     assert_eq!(world.amqp.left_in(&world.queue).await, 10);
 }
@@ -55,36 +53,38 @@ async fn two_sidecars_store_the_same_ids_in_opposite_orders() {
     world.amqp.publish("", &queues[1], numbered((0..COUNT).map(|n| n / 500 * 500 + 499 - n % 500))).await;
     world.configure("[inbox.orders]");
     world.cli(&["migrate"]).expect(0, &[]);
-    // Both wait at a lock with their first batches, start together, and insert slowly enough to meet.
-    world
-        .db
-        .run(
+    // On PostgreSQL batches run side by side. Both wait at a lock, start together, and insert slowly enough to meet.
+    let (gate, is_postgres) = (world.connect().await, world.db.engine == Engine::Postgres);
+    if is_postgres {
+        gate.run(
             "create function dawdle() returns trigger language plpgsql as
-                    $$ begin perform pg_sleep(0.001); return new; end $$;
-                  create trigger dawdle before insert on postbox.messages
-                    for each row execute function dawdle()",
+               $$ begin perform pg_sleep(0.001); return new; end $$;
+             create trigger dawdle before insert on postbox.messages for each row execute function dawdle()",
         )
         .await;
-    let gate = world.connect().await;
-    gate.run("begin; lock postbox.messages in share mode").await;
+        gate.run("begin; lock postbox.messages in share mode").await;
+    }
     let mut sidecars = Vec::new();
     for queue in &queues {
         world.configure(&format!("[inbox.orders]\nqueue = '{queue}'\nprefetch = 500"));
         sidecars.push(world.launch(&[]).await);
     }
-    until("both have subscribed or wait", async || {
-        world.db.count("pg_stat_activity where wait_event_type = 'Lock' and datname = current_database()").await == 2
-    })
-    .await;
-    gate.run("commit").await;
+    if is_postgres {
+        world.db.until_waiting(2, [""; 2]).await;
+        gate.run("commit").await;
+    }
 
     let work = async |_| {
         let db = world.connect().await;
-        let handle =
-            "with c as (select * from postbox.claim('orders', 20)), e as (insert into effects select message_id from c)
-                      select count(*), postbox.complete_all(array_agg(id)) from c";
         until("all is handled", async || {
-            db.value::<i64>(handle).await == 0 && db.count("effects").await >= COUNT as i64
+            let batch = db.claim_now(20).await;
+            let effect = |claim: &Claim| {
+                format!("insert into effects values ('{}'); {};", claim.message_id, db.completing(&[claim.id]))
+            };
+            if !batch.is_empty() {
+                db.run(&(batch.iter().map(effect).collect::<String>() + "commit")).await;
+            }
+            batch.is_empty() && db.count("effects").await >= COUNT as i64
         })
         .await;
     };
@@ -95,10 +95,10 @@ async fn two_sidecars_store_the_same_ids_in_opposite_orders() {
     })
     .await;
     assert_eq!(
-        world.db.value::<Vec<i64>>("select array[count(*), count(distinct message_id)] from effects").await,
+        world.db.row::<i64>("select count(*), count(distinct message_id) from effects").await,
         [COUNT as i64; 2]
     );
-    assert!(sidecars.iter().all(|sidecar| !sidecar.log().contains("deadlock")));
+    assert!(sidecars.iter().all(|sidecar| !sidecar.log().to_lowercase().contains("deadlock")));
 }
 
 #[tokio::test]
@@ -143,7 +143,7 @@ async fn a_broken_inbox_does_not_stop_the_others_and_recovers() {
     sidecar.until_state("orders", "active").await;
     world.publish(numbered(0..3)).await;
     world.until_stored(3).await;
-    world.db.until("(select array_agg(active is null order by name) = '{t,f}' from postbox.status)").await;
+    world.db.until("(select count(*) from postbox.status where (active is null) = (name = 'broken')) = 2").await;
     world.cli(&["status", "broken"]).expect(0, &["not consuming"]);
 
     let late = format!("{}.late", world.queue);
@@ -176,32 +176,8 @@ async fn above_max_pending_the_backlog_stays_in_the_broker() {
     sidecar.until_metric(&["postbox_inbox_full"], 1).await;
 
     until("all is handled", async || {
-        world.db.run("select postbox.complete_all(array_agg(id)) from postbox.claim('orders', 100)").await;
+        world.db.handle_now(100).await;
         world.db.count("postbox.inbox_messages where state = 'done'").await == 400
     })
     .await;
-}
-
-#[tokio::test]
-async fn its_own_commits_are_synchronous_whatever_the_default() {
-    let world = World::new().await;
-    world.start_inbox("").await.stop().await;
-    world
-        .db
-        .run(
-            "create table seen (setting text);
-                  create function note() returns trigger language plpgsql as
-                    $$ begin insert into public.seen values (current_setting('synchronous_commit'));
-                       return null; end $$;
-                  create constraint trigger note after insert on postbox.messages initially deferred
-                    for each row execute function note()",
-        )
-        .await;
-    for (n, default) in ["off", "remote_apply"].into_iter().enumerate() {
-        world.db.run(&format!("alter database {} set synchronous_commit = {default}", world.queue)).await;
-        let _sidecar = world.replica().await;
-        world.publish(numbered(n..n + 1)).await;
-        world.until_stored(n + 1).await;
-    }
-    assert_eq!(world.db.column::<String>("table seen").await, ["on", "remote_apply"]);
 }

@@ -1,8 +1,9 @@
-//! The real binary against a real PostgreSQL and a real RabbitMQ. Run it with `scripts/test`.
+//! The real binary against a real database and a real RabbitMQ. Run it with `scripts/test`.
+//!
+//! Every test runs on every database, except those in `only`.
 
 mod support;
 
-mod access;
 mod bodies;
 mod check;
 mod claims;
@@ -12,10 +13,10 @@ mod faults;
 mod http;
 mod identity;
 mod intake;
+mod only;
 mod ordering;
 mod outages;
 mod outbox;
 mod retention;
 mod schema;
 mod send;
-mod tls;

@@ -4,24 +4,21 @@ use crate::support::*;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 
-const ORDERED: &str = "ordering_key = 'header:key'";
+pub const ORDERED: &str = "ordering_key = 'header:key'";
 
-fn keyed(id: impl ToString, key: impl ToString) -> Message {
+pub fn keyed(id: impl ToString, key: impl ToString) -> Message {
     message(id, "{}").header("key", &key.to_string())
 }
 
 async fn claimable(world: &World) -> Vec<String> {
-    let batch = world.db.claim_now(100).await;
-    if !batch.is_empty() {
-        let ids: Vec<_> = batch.iter().map(|claim| claim.id).collect();
-        world.db.run(&format!("select postbox.complete_all(array{ids:?}); commit")).await;
-    }
-    batch.into_iter().map(|claim| claim.message_id).collect()
+    // On MySQL a worker finds nothing for the moment in which the sidecar passes a key on.
+    world.db.until("not exists (select from postbox.vacated)").await;
+    world.db.handle_now(100).await
 }
 
 async fn assert_stored_in_order(world: &World, count: usize) {
     world.until_stored(count).await;
-    let stored = world.db.column::<i32>("select message_id::int from postbox.inbox_messages order by id").await;
+    let stored = world.db.stored::<i32>().await;
     assert!(stored.is_sorted(), "{stored:?}");
 }
 
@@ -29,7 +26,7 @@ async fn assert_stored_in_order(world: &World, count: usize) {
 async fn eight_workers_with_random_rollbacks_keep_each_keys_order() {
     const COUNT: i64 = 2000;
     let world = World::new().await;
-    world.db.run("create table effects (at serial, key text, n int)").await;
+    world.db.run(&format!("create table effects (at {}, lane varchar(9), n int)", world.db.serial())).await;
     let _sidecar = world.start_inbox(&format!("{ORDERED}\nretry = {{ max_attempts = 100, first = '0s' }}")).await;
     let work = async |seed| {
         let (db, mut rng) = (world.connect().await, fastrand::Rng::with_seed(seed));
@@ -40,7 +37,8 @@ async fn eight_workers_with_random_rollbacks_keep_each_keys_order() {
                 for Claim { id, key, message_id, .. } in &batch {
                     let key = key.as_ref().unwrap();
                     db.run(&format!(
-                        "insert into effects (key, n) values ('{key}', {message_id}); select postbox.complete({id})"
+                        "insert into effects (lane, n) values ('{key}', {message_id}); {}",
+                        db.completing(&[*id])
                     ))
                     .await;
                 }
@@ -60,7 +58,7 @@ async fn eight_workers_with_random_rollbacks_keep_each_keys_order() {
         }
     };
     tokio::join!(publish, join_all((0..8).map(work)));
-    let overtaken = "(select n <= lag(n) over (partition by key order by at) as wrong from effects) e where wrong";
+    let overtaken = "(select n <= lag(n) over (partition by lane order by at) as wrong from effects) e where wrong";
     assert_eq!((world.db.count("effects").await, world.db.count(overtaken).await), (COUNT, 0));
 }
 
@@ -102,27 +100,14 @@ async fn with_on_dead_continue_the_key_goes_on_and_a_retry_joins_the_back() {
     world.publish(["1", "2", "3"].map(|id| keyed(id, "a"))).await;
     world.until_stored(3).await;
     world.db.kill_next("needs a person").await;
-    let second = world.db.claim().await;
+    world.db.until_state("2", "ready/0").await;
     world.cli(&["retry", "1"]).expect(0, &[]);
-    assert!(world.connect().await.claim_now(1).await.is_empty());
-    world.db.complete(&second).await;
-    assert_eq!([claimable(&world).await, claimable(&world).await], [["3"], ["1"]]);
+    world.publish([keyed("4", "a")]).await;
+    world.until_stored(4).await;
+    for next in ["2", "3", "1", "4"] {
+        assert_eq!(claimable(&world).await, [next]);
+    }
     assert_eq!(world.db.count("postbox.inbox_attempts where message_id = '1'").await, 1);
-}
-
-#[tokio::test]
-async fn a_message_that_arrives_while_its_predecessor_completes_is_not_stranded() {
-    let world = World::new().await;
-    let _sidecar = world.start_inbox(ORDERED).await;
-    world.publish([keyed("1", "a")]).await;
-    let worker = world.connect().await;
-    let first = worker.claim().await;
-    worker.run(&format!("select postbox.complete({})", first.id)).await;
-    world.publish([keyed("2", "a")]).await;
-    world.until_stored(2).await;
-    assert_eq!(world.db.state_of("2").await, "held/0");
-    worker.run("commit").await;
-    assert_eq!(world.db.handle().await.message_id, "2");
 }
 
 #[tokio::test]
@@ -166,20 +151,18 @@ async fn a_batch_is_refused_once_another_sidecar_has_the_lease() {
     let sidecar = world.start_inbox(ORDERED).await;
     // The batch waits for this lock, so it is past the sidecar's own look at its lease.
     let thief = world.connect().await;
-    thief.run("begin; select pg_advisory_xact_lock(postbox.lock_class('intake'), id) from postbox.inboxes").await;
+    thief.block_intake().await;
     world.publish([keyed("1", "a")]).await;
-    world
-        .db
-        .until(
-            "exists (select from pg_stat_activity where wait_event = 'advisory' and query like '%postbox.accept%'
-            and datname = current_database())",
-        )
-        .await;
+    match thief.engine {
+        Engine::Sqlite => tokio::time::sleep(std::time::Duration::from_secs(1)).await,
+        _ => world.db.until_waiting(1, ["postbox.accept", "look_first"]).await,
+    }
+    let for_ever = thief.engine.pick("'infinity'", "1e15", "1e15");
     thief
-        .run(
-            "insert into postbox.sidecars values ('thief', 'elsewhere', now() + '1h');
-               update postbox.leases set holder = 'thief' where name = 'consume orders'; commit",
-        )
+        .run(&format!(
+            "insert into postbox.sidecars values ('thief', 'elsewhere', {for_ever});
+             update postbox.leases set holder = 'thief' where name = 'consume orders'; commit"
+        ))
         .await;
     sidecar.until_state("orders", "standby").await;
     assert_eq!((world.db.count("postbox.inbox_messages").await, world.amqp.left_in(&world.queue).await), (0, 1));
@@ -198,7 +181,7 @@ async fn an_ordered_inbox_that_stays_full_does_not_use_up_deliveries() {
     sidecar.until_state("orders", "full").await;
     // The worker makes a little room at a time.
     until("all are stored", async || {
-        world.db.run("select postbox.complete_all(array_agg(id)) from postbox.claim('orders', 2)").await;
+        world.db.handle_now(2).await;
         world.db.count("postbox.inbox_messages").await == 400
     })
     .await;
@@ -206,24 +189,13 @@ async fn an_ordered_inbox_that_stays_full_does_not_use_up_deliveries() {
 }
 
 #[tokio::test]
-async fn one_keys_long_line_is_not_read_for_other_keys() {
+async fn workers_pass_keys_on_without_a_sidecar() {
     let world = World::new().await;
     let sidecar = world.start_inbox(ORDERED).await;
-    world.publish((0..10_000).map(|n| keyed(n, "a key that is as long as a tenant and a UUID are"))).await;
-    world.until_stored(10_000).await;
-    world.db.kill_next("blocks its key").await;
+    world.publish((0..6).map(|n| keyed(n, n % 2))).await;
+    world.until_stored(6).await;
     sidecar.stop().await;
-    world.db.run("analyze").await;
-    let sidecar = world.replica().await;
-    world.publish((0..100).map(|n| keyed(format!("other {n}"), n))).await;
-    sidecar.until_metric(&["accepted"], 100).await;
-    let worker = world.connect().await;
-    worker.run("select postbox.complete_all(array_agg(id)) from postbox.claim('orders', 100)").await;
-    world.db.until("not exists (select from postbox.vacated)").await;
-
-    // A session reports what it has read when it ends.
-    drop((sidecar, worker));
-    world.db.until("(select count(*) = 1 from pg_stat_activity where datname = current_database())").await;
-    let read = "select idx_tup_read from pg_stat_user_indexes where indexrelname = 'unfinished_pkey'";
-    assert!(world.db.value::<i64>(read).await < 200_000);
+    for next in [["0", "1"], ["2", "3"], ["4", "5"]] {
+        assert_eq!(world.db.handle_now(9).await, next);
+    }
 }

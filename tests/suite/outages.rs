@@ -26,21 +26,6 @@ async fn a_long_database_outage_with_many_restarts_uses_up_no_deliveries() {
 }
 
 #[tokio::test]
-async fn a_commit_whose_answer_is_lost_is_repeated_harmlessly() {
-    let mut world = World::new().await;
-    let proxy = Proxy::to(&world.database_url).await;
-    world.database_url = proxy.url.clone();
-    let sidecar = world.start_inbox("").await;
-    sidecar.until_metric(&["inbox_pending_messages"], 0).await;
-    proxy.lose_next_commit_answer();
-    world.publish([message("1", "{}")]).await;
-    sidecar.until_metric(&["duplicate"], 1).await;
-    assert!(proxy.has_lost_it());
-    sidecar.stop().await;
-    assert_eq!((world.db.count("postbox.inbox_messages").await, world.amqp.left_in(&world.queue).await), (1, 0));
-}
-
-#[tokio::test]
 async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
     let mut world = World::new().await;
     let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
@@ -48,7 +33,7 @@ async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
     proxies.iter().for_each(|proxy| proxy.set(Flow::Delayed(std::time::Duration::from_millis(2))));
     let sidecar =
         world.start(&(inbox("ordering_key = 'header:ordering_key'") + &outbox("retry.max_attempts = 1"))).await;
-    world.db.run("select postbox.send('events', '{}', (n % 20)::text, n::text) from generate_series(1, 4000) n").await;
+    world.db.fill(0..4000, "n % 20", "null").await;
     world.db.until("exists (select from postbox.messages)").await;
     proxies.iter().for_each(|proxy| proxy.set(Flow::BlackHole));
     sidecar.until_state("database", "failing").await;
@@ -57,24 +42,9 @@ async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
 
     world.until_stored(4000).await;
     let overtaken =
-        "(select message_id::int < lag(message_id::int) over (partition by ordering_key order by id) as wrong
+        "(select cast(message_id as decimal) < lag(cast(message_id as decimal)) over (partition by ordering_key order by id) as wrong
                       from postbox.inbox_messages) m where wrong";
     assert_eq!(world.db.count(overtaken).await, 0);
-}
-
-#[tokio::test]
-async fn a_database_crash_loses_nothing_that_was_acked_even_with_synchronous_commit_off() {
-    let database = Server::new("postgres").start_with("synchronous_commit = off\nwal_writer_delay = 10s").await;
-    let mut world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
-    let sidecar = world.start_inbox("").await;
-    world.db.run("checkpoint").await;
-    world.publish((0..10).map(|n| message(n, "{}"))).await;
-    sidecar.until_metric(&["accepted"], 10).await;
-    database.run("kill", &[]).await;
-    world.publish((10..20).map(|n| message(n, "{}"))).await;
-    database.run("start", &[]).await;
-    world.db = world.connect().await;
-    world.until_stored(20).await;
 }
 
 #[tokio::test]
@@ -86,32 +56,12 @@ async fn a_broker_crash_is_survived_in_both_directions() {
     broker.run("stop", &[]).await;
     broker.run("start", &[]).await;
     sidecar.until_healthy().await;
-    world.db.run("select postbox.send('events', '{}', (n % 2)::text) from generate_series(1, 3000) n").await;
+    world.db.fill(0..3000, "n % 2", "null").await;
     world.db.until("exists (select from postbox.messages)").await;
     broker.run("kill", &[]).await;
     assert!(world.db.count("postbox.outbox").await > 0);
     broker.run("start", &[]).await;
     world.until_stored(3000).await;
-}
-
-#[tokio::test]
-async fn lists_of_nodes_fail_over() {
-    let world = World::new().await;
-    let brokers = [Proxy::to(&world.amqp_url).await, Proxy::to(&world.amqp_url).await];
-    let databases = [Proxy::to(&world.database_url).await, Proxy::to(&world.database_url).await];
-    let read_only = format!("{}?options=-c%20default_transaction_read_only%3Don", world.database_url);
-    let urls = |[first, second]: &[Proxy; 2]| format!("'{}', '{}'", first.url, second.url);
-    let _sidecar = world
-        .start(&format!(
-            "[database]\nurl = ['{read_only}', {}]\n[broker]\nurl = [{}]\n{}",
-            urls(&databases),
-            urls(&brokers),
-            inbox("") + &outbox("")
-        ))
-        .await;
-    [&brokers[0], &databases[0]].iter().for_each(|proxy| proxy.set(Flow::Cut));
-    world.db.run("select postbox.send('events', '{}')").await;
-    world.until_stored(1).await;
 }
 
 #[tokio::test]
@@ -130,12 +80,8 @@ async fn memory_is_bounded_by_bytes_while_a_dependency_is_down() {
     proxies[0].set(Flow::Open);
     world.until_stored(100 + LARGE).await;
 
-    world
-        .db
-        .run(&format!(
-            "select postbox.send_bytes('events', repeat('x', 1 << 20)::bytea) from generate_series(1, {LARGE})"
-        ))
-        .await;
+    let large = format!("{}, 'text/plain'", world.db.filler(1 << 20));
+    world.db.fill_with(LARGE..2 * LARGE, "payload, content_type", &large).await;
     world.until_stored(100 + 2 * LARGE).await;
     assert!(sidecar.memory_mib("VmHWM") < 200.0, "{} MiB", sidecar.memory_mib("VmHWM"));
 }

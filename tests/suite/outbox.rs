@@ -2,20 +2,11 @@
 
 use crate::support::*;
 use rustix::process::Signal;
+use serde_json::json;
 use std::collections::{HashMap, HashSet};
 
-const EMPTY: &str = "not exists (select from postbox.outbox)";
-
-/// Rows numbered by their message id. `key` and `routing_key` are SQL over `n`.
-async fn fill(db: &Db, ids: std::ops::Range<usize>, key: &str, routing_key: &str) {
-    db.run(&format!(
-        "insert into postbox.outbox (outbox, payload, message_id, ordering_key, routing_key)
-         select 'events', '{{}}', n, {key}, {routing_key} from generate_series({}, {}) n",
-        ids.start,
-        ids.end - 1
-    ))
-    .await;
-}
+const ALL_DEAD: &str = "not exists (select from postbox.outbox where state <> 'dead')";
+pub const EMPTY: &str = "not exists (select from postbox.outbox)";
 
 /// Empties the queue, and checks that each message's first copy came in its key's order. The key is `n % keys`.
 async fn assert_first_copies_in_order(world: &World, ids: Vec<String>, count: usize, keys: usize) {
@@ -31,21 +22,17 @@ async fn assert_first_copies_in_order(world: &World, ids: Vec<String>, count: us
 }
 
 #[tokio::test]
-async fn only_committed_sends_are_published_even_if_they_commit_late() {
+async fn only_committed_sends_are_published() {
     let world = World::new().await;
-    let _sidecar = world.start_outbox("").await;
-    let late = world.connect().await;
-    late.run("begin; select postbox.send('events', '{}', message_id => 'late', ordering_key => 'k')").await;
-    world.db.run("begin; select postbox.send('events', '{}', message_id => 'rolled back'); rollback").await;
-    // Enough rounds for the relay to move its bookmark, if it wrongly could.
-    for n in 0..15 {
-        fill(&world.db, n..n + 1, "null", "null").await;
-        assert_eq!(world.amqp.receive_ids(&world.queue, 1).await, [n.to_string()]);
-        world.db.until(EMPTY).await;
+    let (_sidecar, db) = (world.start_outbox("").await, &world.db);
+    for (id, end) in [("rolled back", "rollback"), ("committed", "commit")] {
+        db.run(&format!("{}; {}", db.beginning("begin"), db.sending(json!({"message_id": id})))).await;
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        assert_eq!(world.amqp.left_in(&world.queue).await, 0);
+        db.run(end).await;
     }
-    late.run("commit; select postbox.send('events', '{}', message_id => 'after', ordering_key => 'k')").await;
-    assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["late", "after"]);
-    world.db.until(EMPTY).await;
+    assert_eq!(world.amqp.receive_ids(&world.queue, 1).await, ["committed"]);
+    db.until(EMPTY).await;
     assert_eq!(world.amqp.left_in(&world.queue).await, 0);
 }
 
@@ -53,9 +40,9 @@ async fn only_committed_sends_are_published_even_if_they_commit_late() {
 async fn exactly_the_unroutable_rows_remain() {
     let world = World::new().await;
     let sidecar = world.start_outbox("retry = { max_attempts = 2, first = '100ms' }").await;
-    fill(&world.db, 0..20_000, "null", "case when n % 10 = 3 then 'nowhere' end").await;
-    world.db.until("(select count(*) = 2000 and bool_and(state = 'dead') from postbox.outbox)").await;
-    let explained = "postbox.outbox_messages where message_id::int % 10 = 3 and attempts = 2
+    world.db.fill(0..20_000, "null", "case when n % 10 = 3 then 'nowhere' end").await;
+    world.db.until(&format!("{ALL_DEAD} and (select count(*) from postbox.outbox) = 2000")).await;
+    let explained = "postbox.outbox_messages where message_id like '%3' and attempts = 2
                      and reason like '312 NO_ROUTE%`nowhere`'";
     assert_eq!(world.db.count(explained).await, 2000);
     assert_eq!(world.amqp.left_in(&world.queue).await, 18_000);
@@ -70,14 +57,10 @@ async fn exactly_the_unroutable_rows_remain() {
 async fn a_return_is_not_confused_with_another_row_of_the_same_message_id() {
     let world = World::new().await;
     let _sidecar = world.start_outbox("retry.max_attempts = 1").await;
-    world
-        .db
-        .run(
-            "insert into postbox.outbox (outbox, payload, message_id, routing_key)
-                  select 'events', n, n / 4, case when n % 2 = 1 then 'nowhere' end from generate_series(0, 399) n",
-        )
-        .await;
-    world.db.until("(select bool_and(state = 'dead') from postbox.outbox)").await;
+    let rows = "insert into postbox.outbox (outbox, payload, message_id, routing_key)
+                select 'events', '{}', n - n % 4, case when n % 2 = 1 then 'nowhere' end from";
+    world.db.run(&format!("{rows} {} order by n", world.db.numbers(0..400))).await;
+    world.db.until(ALL_DEAD).await;
     assert_eq!(
         [world.db.count("postbox.outbox").await, world.db.count("postbox.outbox where routing_key = 'nowhere'").await],
         [200; 2]
@@ -92,8 +75,9 @@ async fn a_kill_between_confirm_and_delete_repeats_the_id_and_an_inbox_applies_i
     sender.configure(&format!("[outbox.events]\nrouting_key = '{}'", receiver.queue));
     let mut doomed = sender.launch(&[("POSTBOX_FAILPOINT", "before_delete=kill")]).await;
     doomed.until_healthy().await;
-    let id: String = sender.db.value("select postbox.send('events', '{}')").await;
+    sender.db.send(json!({})).await;
     doomed.exited().await;
+    let id: String = sender.db.value("select message_id from postbox.outbox_messages").await;
     assert_eq!(receiver.db.handle().await.message_id, id);
     assert_eq!(sender.db.count("postbox.outbox").await, 1);
 
@@ -110,7 +94,7 @@ async fn a_row_stays_until_the_broker_has_confirmed_it() {
     world.amqp_url = proxy.url.clone();
     let sidecar = world.start_outbox("").await;
     proxy.set(Flow::BlackHole);
-    fill(&world.db, 0..10, "null", "null").await;
+    world.db.fill(0..10, "null", "null").await;
     sidecar.until_state("publisher", "failing").await;
     assert_eq!(world.db.count("postbox.outbox where attempts = 0").await, 10);
     proxy.set(Flow::Open);
@@ -122,7 +106,7 @@ async fn order_holds_through_nacks_from_a_full_queue() {
     let world = World::new().await;
     world.amqp.declare(&world.queue, &[("x-max-length", "20"), ("x-overflow", "reject-publish")]).await;
     let sidecar = world.start(&outbox("retry = { max_attempts = 10000, first = '5ms', max = '20ms' }")).await;
-    fill(&world.db, 0..600, "n % 5", "null").await;
+    world.db.fill(0..600, "n % 5", "null").await;
     let mut ids = Vec::new();
     until("all have arrived", async || {
         for _ in 0..30 {
@@ -147,9 +131,15 @@ async fn order_holds_through_takeovers_after_a_stop_a_kill_and_a_freeze() {
     for (round, signal) in [Signal::TERM, Signal::KILL, Signal::STOP].into_iter().enumerate() {
         let standby = world.replica().await;
         assert_eq!(standby.state_of("events").await, "standby: ");
-        fill(&world.db, round * 3000..(round + 1) * 3000, "n % 8", "null").await;
+        world.db.fill(round * 3000..(round + 1) * 3000, "n % 8", "null").await;
         world.db.until("(select count(*) < 2900 from postbox.outbox)").await;
+        // A process that is frozen with SQLite's write lock stops every other, so there it is frozen without it.
+        let lock = world.connect().await;
+        if lock.engine == Engine::Sqlite {
+            lock.block_intake().await;
+        }
         active.signal(signal);
+        drop(lock);
         standby.until_state("events", "active").await;
         assert!(standby.metric(&["published"]).await > Some(0.0), "the signal came too late to test anything");
         if signal == Signal::STOP {
@@ -169,15 +159,9 @@ async fn order_holds_through_takeovers_after_a_stop_a_kill_and_a_freeze() {
 async fn a_bad_row_holds_back_only_its_own_key_however_many_wait_behind_it() {
     let world = World::new().await;
     let sidecar = world.start_outbox("retry.max_attempts = 1").await;
-    fill(&world.db, 0..20_000, "'stuck'", "case when n = 0 then 'nowhere' end").await;
-    world
-        .db
-        .run(
-            "select postbox.send('events', '{}', message_id => 'other key', ordering_key => 'free');
-                  select postbox.send('events', '{}', message_id => 'other tenant',
-                                      ordering_key => 'stuck', tenant => 'b')",
-        )
-        .await;
+    world.db.fill(0..20_000, "'stuck'", "case when n = 0 then 'nowhere' end").await;
+    world.db.send(json!({"message_id": "other key", "ordering_key": "free"})).await;
+    world.db.send(json!({"message_id": "other tenant", "ordering_key": "stuck", "tenant": "b"})).await;
     assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["other key", "other tenant"]);
     sidecar.until_metric(&["outbox_held_keys"], 1).await;
     assert_eq!(world.amqp.left_in(&world.queue).await, 0);
@@ -193,22 +177,20 @@ async fn an_oversize_body_oversize_headers_and_a_bad_cc_kill_only_their_own_rows
     let _sidecar = world.start_outbox("").await;
     let copy = format!("{}.copy", world.queue);
     world.amqp.declare(&copy, &[]).await;
-    world.db.run("begin").await;
-    for (round, bad) in [
-        "message_id => 'body', payload => repeat('x', 200000)",
-        "message_id => 'large body', payload => repeat('x', 3000000)",
-        "message_id => 'headers', payload => '', headers => jsonb_build_object('a', repeat('x', 200000))",
-        "message_id => 'cc', payload => '', headers => '{\"CC\": \"not an array\"}'",
-        &format!("message_id => 'good cc', payload => '', headers => '{{\"CC\": [\"{copy}\"]}}'"),
-    ]
-    .iter()
-    .enumerate()
-    {
-        fill(&world.db, round * 50..(round + 1) * 50, "null", "null").await;
-        world.db.run(&format!("select postbox.send('events', content_type => 'text/plain', {bad})")).await;
+    world.db.run(&world.db.beginning("begin")).await;
+    let bad = [
+        json!({"message_id": "body", "payload": "x".repeat(200_000), "content_type": "text/plain"}),
+        json!({"message_id": "large body", "payload": "x".repeat(3_000_000), "content_type": "text/plain"}),
+        json!({"message_id": "headers", "headers": {"a": "x".repeat(200_000)}}),
+        json!({"message_id": "cc", "headers": {"CC": "not an array"}}),
+        json!({"message_id": "good cc", "headers": {"CC": [copy]}}),
+    ];
+    for (round, bad) in bad.into_iter().enumerate() {
+        world.db.fill(round * 50..(round + 1) * 50, "null", "null").await;
+        world.db.send(bad).await;
     }
     world.db.run("commit").await;
-    world.db.until("(select bool_and(state = 'dead') from postbox.outbox)").await;
+    world.db.until(ALL_DEAD).await;
 
     let dead = world.json(&["list", "dead"]);
     let expected = [
@@ -233,7 +215,7 @@ async fn a_missing_exchange_costs_no_attempts() {
     world.amqp.bind(&world.queue, "#", &world.queue).await;
     let sidecar = world.start(&outbox("exchange = '{q}'\nretry = { max_attempts = 1 }")).await;
     world.amqp.channel.exchange_delete(world.queue.as_str().into(), Default::default()).await.unwrap();
-    fill(&world.db, 0..10, "n % 2", "null").await;
+    world.db.fill(0..10, "n % 2", "null").await;
     sidecar.until_state("events", "does not exist").await;
     assert_eq!(world.db.count("postbox.outbox where attempts = 0").await, 10);
 
@@ -262,7 +244,7 @@ async fn under_a_memory_alarm_inboxes_drain_and_the_outbox_resumes_by_itself() {
     broker.run("ctl", &["set_vm_memory_high_watermark", "0.0001"]).await;
     let mut sent = 0;
     until("the broker blocks the publisher", async || {
-        fill(&world.db, sent..sent + 1, "null", "null").await;
+        world.db.fill(sent..sent + 1, "null", "null").await;
         sent += 1;
         sidecar.state_of("publisher").await.contains("blocked")
     })
@@ -284,13 +266,13 @@ async fn sigterm_drains_the_outbox_but_not_for_ever() {
     let proxy = Proxy::to(&world.amqp_url).await;
     world.amqp_url = proxy.url.clone();
     let sidecar = world.start_outbox("[shutdown]\ndrain = '50s'").await;
-    fill(&world.db, 0..5000, "null", "null").await;
+    world.db.fill(0..5000, "null", "null").await;
     sidecar.stop().await;
     assert_eq!((world.db.count("postbox.outbox").await, world.amqp.left_in(&world.queue).await), (0, 5000));
 
     let sidecar = world.start_outbox("[shutdown]\ndrain = '200ms'").await;
     proxy.set(Flow::BlackHole);
-    fill(&world.db, 0..10, "null", "null").await;
+    world.db.fill(0..10, "null", "null").await;
     sidecar.stop().await;
     assert_eq!(world.db.count("postbox.outbox where attempts = 0").await, 10);
 }
@@ -299,7 +281,7 @@ async fn sigterm_drains_the_outbox_but_not_for_ever() {
 async fn rows_that_no_sidecar_serves_are_visible() {
     let world = World::new().await;
     world.start_outbox("").await.stop().await;
-    fill(&world.db, 0..3, "null", "null").await;
+    world.db.fill(0..3, "null", "null").await;
     let other = world.start_inbox("").await;
     other.until_metric(&["postbox_unserved_messages"], 3).await;
     world.cli(&["status"]).expect(0, &["no sidecar serves it"]);
@@ -311,10 +293,15 @@ async fn ids_that_start_over_are_published() {
     let world = World::new().await;
     let sidecar = world.start_outbox("").await;
     for round in 1..=10 {
-        fill(&world.db, 0..100, "null", "null").await;
+        world.db.fill(0..100, "null", "null").await;
         sidecar.until_metric(&["published"], round * 100).await;
         world.db.until(EMPTY).await;
     }
-    world.db.run("truncate postbox.outbox restart identity; select postbox.send('events', '{}')").await;
+    let [postgres, mysql] = ["truncate postbox.outbox restart identity", "truncate postbox.outbox"];
+    world
+        .db
+        .run(world.db.engine.pick(postgres, mysql, "delete from sqlite_sequence where name = 'postbox_outbox'"))
+        .await;
+    world.db.send(json!({})).await;
     sidecar.until_metric(&["published"], 1001).await;
 }

@@ -1,6 +1,7 @@
 //! What pruning removes, and what it never does.
 
 use crate::support::*;
+use std::time::{Duration, Instant};
 
 #[tokio::test]
 async fn pruning_removes_only_what_has_been_finished_for_long_enough() {
@@ -9,9 +10,12 @@ async fn pruning_removes_only_what_has_been_finished_for_long_enough() {
         .start_inbox("ordering_key = 'header:key'\nkeep_payloads = '1h'\nkeep_ids = '1d'\nretry.first = '1h'")
         .await;
     let keyed = |id: &str, key: &str| message(id, "{}").header("key", key);
-    let pass = async |time: &str| {
+    let hours = |count: u64| {
+        world.db.engine.pick(format!("interval '{count}h'"), format!("{count} * 3600000"), format!("{count} * 3600000"))
+    };
+    let pass = async |count| {
         world.db.until("not exists (select from postbox.outcomes)").await;
-        world.db.run(&format!("update postbox.finished set since = since - interval '{time}'")).await;
+        world.db.run(&format!("update postbox.finished set since = since - {}", hours(count))).await;
     };
     world
         .publish([
@@ -25,13 +29,13 @@ async fn pruning_removes_only_what_has_been_finished_for_long_enough() {
         .await;
     world.until_stored(5).await;
     // How long ago a message arrived is beside the point.
-    world.db.run("update postbox.messages set received_at = now() - interval '1 year'").await;
+    world.db.run(&format!("update postbox.messages set received_at = received_at - {}", hours(9000))).await;
     world.db.handle().await;
     world.db.kill_next("needs a person").await;
     let claim = world.db.claim().await;
     world.db.run("rollback").await;
     world.db.report("fail", &claim, "'later'").await;
-    pass("2h").await;
+    pass(2).await;
     world
         .db
         .until("(select payload is null and headers is null from postbox.inbox_messages where message_id = 'old')")
@@ -43,11 +47,11 @@ async fn pruning_removes_only_what_has_been_finished_for_long_enough() {
     world.db.handle().await;
     world.publish([keyed("ready", "5")]).await;
     world.until_stored(6).await;
-    pass("23h").await;
+    pass(23).await;
     world.db.until("(select count(*) = 5 and count(payload) = 4 from postbox.inbox_messages)").await;
     let left = world
         .db
-        .column::<String>("select message_id || ' ' || (payload is not null) from postbox.inbox_messages order by id")
+        .column::<String>("select message_id || ' ' || case when payload is null then 'false' else 'true' end from postbox.inbox_messages order by id")
         .await;
     assert_eq!(left, ["dead true", "held true", "waiting true", "young false", "ready true"]);
     assert_eq!(world.db.count("postbox.quarantined_messages").await, 2);
@@ -61,17 +65,14 @@ async fn pruning_removes_only_what_has_been_finished_for_long_enough() {
 async fn retention_starts_when_the_claim_commits() {
     let world = World::new().await;
     let _sidecar = world.start_inbox("keep_ids = '2s'").await;
-    world.publish([message("slow", "{}"), message("quick", "{}")]).await;
-    world.until_stored(2).await;
-    let worker = world.connect().await;
-    let slow = worker.claim().await;
-    world.db.handle().await;
-    world.until_stored(1).await;
-
-    let committed: String =
-        worker.value(&format!("select clock_timestamp()::text, postbox.complete({}); commit", slow.id)).await;
+    world.publish([message("slow", "{}")]).await;
+    let slow = world.db.claim().await;
+    world.db.run(&world.db.completing(&[slow.id])).await;
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let committed = Instant::now();
+    world.db.run("commit").await;
     world.until_stored(0).await;
-    assert!(world.db.value::<bool>(&format!("select now() - '{committed}' >= interval '2s'")).await);
+    assert!(committed.elapsed() >= Duration::from_secs(2));
     world.db.until("not exists (select from postbox.finished)").await;
 }
 

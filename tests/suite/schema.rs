@@ -15,7 +15,7 @@ async fn replicas_that_start_together_install_it_once_beside_an_applications_mig
         (1, false),
         "{logs}"
     );
-    assert_eq!(world.db.column::<i32>("table _sqlx_migrations").await, [7]);
+    assert_eq!(world.db.column::<i32>("select * from _sqlx_migrations").await, [7]);
     world.cli(&["migrate"]).expect(0, &["up to date"]);
 }
 
@@ -28,7 +28,11 @@ async fn without_migrate_it_waits_for_a_dba_to_run_the_printed_script() {
     world.cli(&["status"]).expect(1, &["is not installed"]);
     world.cli(&["check"]).expect(1, &["is not installed"]);
 
-    world.db.run(&world.cli(&["migrate", "--print", "--config", "unneeded.toml"]).stdout).await;
+    let script = world.cli(&["migrate", "--print"]).stdout;
+    let name = world.db.engine.pick("postgres", "mariadb", "sqlite");
+    assert_eq!(world.cli(&["migrate", "--print", name, "--config", "unneeded.toml"]).stdout, script);
+    // MySQL's client takes `delimiter` for itself.
+    world.db.run(&script.replace("delimiter //", "").replace("delimiter ;", "").replace(" //\n", ";\n")).await;
     sidecar.until_healthy().await;
     world.publish([message("1", "{}")]).await;
     assert_eq!(world.db.handle().await.message_id, "1");
@@ -38,25 +42,10 @@ async fn without_migrate_it_waits_for_a_dba_to_run_the_printed_script() {
 async fn it_runs_on_a_newer_schema_only_if_that_is_compatible() {
     let world = World::new().await;
     world.start_inbox("").await.stop().await;
-    world.db.run("insert into postbox.migrations select max(version) + 1, 1 from postbox.migrations").await;
+    world.db.run("insert into postbox.migrations (version, compatible_from) select max(version) + 1, 1 from postbox.migrations").await;
     world.replica().await.stop().await;
     world.db.run("update postbox.migrations set compatible_from = version").await;
     world.launch(&[]).await.until_state("database", "needs a newer postbox").await;
-}
-
-#[tokio::test]
-async fn every_table_works_under_a_publication_of_all_tables() {
-    let world = World::new().await;
-    world.start_inbox("").await.stop().await;
-    let without_identity =
-        "pg_class c where relnamespace = 'postbox'::regnamespace and relkind = 'r' and relreplident = 'd'
-                            and not exists (select from pg_index where indrelid = c.oid and indisprimary)";
-    assert_eq!(world.db.count(without_identity).await, 0);
-    // As a subscriber's worker applies another server's claim.
-    world
-        .db
-        .run("set session_replication_role = replica; insert into postbox.outcomes values (now(), 1, 1, 'done', '{1}')")
-        .await;
 }
 
 #[tokio::test]
@@ -66,7 +55,13 @@ async fn the_views_are_read_only() {
     for view in
         ["inbox_messages", "inbox_attempts", "quarantined_messages", "outbox_messages", "operator_actions", "status"]
     {
-        world.db.run(&format!("table postbox.{view}")).await;
-        world.db.refuses(&format!("delete from postbox.{view}"), "cannot delete from view").await;
+        world.db.run(&format!("select * from postbox.{view}")).await;
+        world
+            .db
+            .refuses(
+                &format!("delete from postbox.{view}"),
+                world.db.engine.pick("cannot delete from view", "", "is a view"),
+            )
+            .await;
     }
 }

@@ -2,16 +2,22 @@
 
 use crate::support::*;
 use lapin::types::AMQPValue;
+use serde_json::{Value, json};
+use std::time::{Duration, SystemTime};
 
 #[tokio::test]
 async fn a_message_carries_its_properties_and_string_headers() {
     let world = World::new().await;
     let _sidecar = world.start_outbox("").await;
-    let send = r#"select postbox.send('events', '{"n":  1.0}', ordering_key => 'SKU-47', tenant => 'acme',
-        message_type => 'stock.changed', correlation_id => 'c-1',
-        headers => '{"text": "é", "number": 12345678901234567890.50, "nested": {"a": [true]},
-                      "nothing": null, "tenant": "spoofed"}')"#;
-    let id: String = world.db.value(send).await;
+    let headers = r#"{"text": "é😀", "number": 12345678901234567890.50, "nested": {"a": [true]},
+                      "nothing": null, "tenant": "spoofed"}"#;
+    let send = json!({
+        "payload": r#"{"n":  1.0}"#, "ordering_key": "SKU-47", "tenant": "acme", "message_type": "stock.changed",
+        "correlation_id": "c-1", "headers": headers,
+    });
+    // On SQLite an INSERT into a view returns nothing.
+    let read_id = world.db.engine.pick("", "", "select message_id from postbox_outbox;");
+    let id: String = world.db.value(&format!("begin; {}; {read_id} commit", world.db.sending(send))).await;
     let delivery = world.amqp.receive(&world.queue, 1).await.remove(0);
     let properties = &delivery.properties;
     assert_eq!(delivery.data, br#"{"n":  1.0}"#);
@@ -23,36 +29,8 @@ async fn a_message_carries_its_properties_and_string_headers() {
     let text = |(name, value): (_, &AMQPValue)| format!("{name}={}", value.as_long_string().unwrap());
     assert_eq!(
         properties.headers().as_ref().unwrap().inner().iter().map(text).collect::<Vec<_>>(),
-        [r#"nested={"a": [true]}"#, "number=12345678901234567890.50", "ordering_key=SKU-47", "tenant=acme", "text=é"]
+        [r#"nested={"a": [true]}"#, "number=12345678901234567890.50", "ordering_key=SKU-47", "tenant=acme", "text=é😀"]
     );
-}
-
-#[tokio::test]
-async fn every_way_of_sending_works() {
-    let world = World::new().await;
-    let _sidecar = world.start_outbox("").await;
-    world.db.run(r#"
-        select postbox.send('events', '{"a":  1}'::json, headers => '{}'::json);
-        select postbox.send('events', '{"a":  2}'::jsonb, headers => '{}'::jsonb);
-        select postbox.send('events'::varchar, 'words'::varchar, content_type => 'text/plain',
-                            headers => null::varchar);
-        select postbox.send_bytes('events', '\x00ff');
-        insert into postbox.outbox (outbox, payload) values ('events', '[5]');
-        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state, attempts)
-        values ('events', '', null, '', '', 'null', null, null)"#).await;
-    let received = world.amqp.receive(&world.queue, 6).await;
-    let received: Vec<_> =
-        received.iter().map(|d| (&d.data[..], d.properties.content_type().as_ref().unwrap().as_str())).collect();
-    let (json, bytes) = ("application/json", "application/octet-stream");
-    let expected: [(&[u8], _); 6] = [
-        (br#"{"a":  1}"#, json),
-        (br#"{"a": 2}"#, json),
-        (b"words", "text/plain"),
-        (b"\x00\xff", bytes),
-        (b"[5]", json),
-        (b"", bytes),
-    ];
-    assert_eq!(received, expected);
 }
 
 #[tokio::test]
@@ -60,26 +38,31 @@ async fn send_refuses_at_once_what_could_never_be_published() {
     let world = World::new().await;
     world.configure(&outbox(""));
     world.cli(&["migrate"]).expect(0, &[]);
+    let not_json = world.db.engine.pick("invalid input syntax for type json", "is not JSON", "is not JSON");
     for (arguments, phrase) in [
-        ("'event', '{}'", "no outbox 'event'; known outboxes: events"),
-        ("'events', '{\"a\":'", "invalid input syntax for type json"),
-        (
-            "'events', 'x', content_type => 'application/cloudevents+json; charset=utf-8'",
-            "invalid input syntax for type json",
-        ),
-        ("'events', null", "needs one payload"),
-        ("'events', '{}', message_id => repeat('é', 128)", "message_id is longer than 255 bytes"),
-        ("'events', '{}', routing_key => repeat('x', 256)", "routing_key is longer than 255 bytes"),
-        ("'events', '{}', headers => jsonb_build_object(repeat('x', 256), 1)", "header name is longer"),
-        ("'events', '{}', headers => '[]'", "must be a JSON object"),
-        ("'events', '{}', ordering_key => 'a', deliver_at => now()", "cannot be combined with ordering_key"),
+        (json!({"outbox": "Events"}), "; known outboxes: events"),
+        (json!({"payload": "{\"a\":"}), not_json),
+        (json!({"payload": "x", "content_type": "Application/CloudEvents+JSON; charset=utf-8"}), not_json),
+        (json!({"payload": null}), "needs one payload"),
+        (json!({"message_id": "é".repeat(128)}), "message_id is longer than 255 bytes"),
+        (json!({"routing_key": "x".repeat(256)}), "routing_key is longer than 255 bytes"),
+        (json!({"tenant": "x".repeat(5000)}), "tenant is longer than 255 bytes"),
+        (json!({"headers": {"x".repeat(256): 1}}), "header name is longer"),
+        (json!({"headers": []}), "must be a JSON object"),
+        (json!({"ordering_key": "a", "deliver_at": "2030-01-01 00:00:00"}), "cannot be combined with ordering_key"),
+        (json!({"ordering_kye": "a"}), world.db.engine.pick("does not exist", "ordering_kye", "ordering_kye")),
     ] {
-        world.db.refuses(&format!("select postbox.send({arguments})"), phrase).await;
+        world.db.refuses(&world.db.sending(arguments), phrase).await;
     }
+    let plain = "insert into postbox.outbox (outbox, payload) values";
     world
         .db
-        .refuses("insert into postbox.outbox (outbox, payload) values ('other', '{}')", "known outboxes: events")
+        .refuses(
+            &format!("{plain} ('other', '{{}}')"),
+            world.db.engine.pick("known outboxes", "no such outbox", "known outboxes"),
+        )
         .await;
+    world.db.refuses(&format!("{plain} ('events', 'x')"), not_json).await;
     assert_eq!(world.db.count("postbox.outbox").await, 0);
 }
 
@@ -87,19 +70,15 @@ async fn send_refuses_at_once_what_could_never_be_published() {
 async fn deliver_at_holds_a_message_until_then() {
     let world = World::new().await;
     let _sidecar = world.start_outbox("").await;
-    let due: String = world
-        .db
-        .value(
-            "
-        select postbox.send('events', '{}', message_id => 'tomorrow', deliver_at => now() + '1 day');
-        select postbox.send('events', '{}', message_id => 'soon', deliver_at => now() + '2 s');
-        select postbox.send('events', '{}', message_id => 'now');
-        select (now() + '2 s')::text",
-        )
-        .await;
+    let soon = SystemTime::now() + Duration::from_secs(2);
+    let zone = world.db.engine.pick("Z", "", "Z");
+    for (id, time) in [("tomorrow", Some(soon + Duration::from_secs(86_400))), ("soon", Some(soon)), ("now", None)] {
+        let time = time.map(|time| humantime::format_rfc3339_micros(time).to_string().replace('Z', zone));
+        world.db.send(json!({"message_id": id, "deliver_at": time})).await;
+    }
     assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["now", "soon"]);
-    assert!(world.db.value::<bool>(&format!("select now() >= '{due}'")).await);
-    world.db.until("(select array_agg(message_id) = '{tomorrow}' from postbox.outbox)").await;
+    assert!(SystemTime::now() >= soon);
+    world.db.until("(select count(*) = 1 and max(message_id) = 'tomorrow' from postbox.outbox)").await;
 }
 
 #[tokio::test]
@@ -108,16 +87,40 @@ async fn traceparent_passes_through_both_directions() {
     let world = World::new().await;
     let _sidecar = world.start(&(inbox("") + &outbox(""))).await;
     world.publish([message("1", "{}").header("traceparent", TRACEPARENT).header("tracestate", "a=b")]).await;
-    world.until_stored(1).await;
-    world
-        .db
-        .run(
-            "select postbox.send('events', '{}', message_id => '2', headers => c.headers), postbox.complete(c.id)
-                  from postbox.claim('orders') c",
-        )
-        .await;
-    world.until_stored(2).await;
-    let carried =
-        "begin; select array[headers ->> 'traceparent', headers ->> 'tracestate'] from postbox.claim('orders')";
-    assert_eq!(world.db.value::<Vec<String>>(carried).await, [TRACEPARENT, "a=b"]);
+    let claim = world.db.claim().await;
+    world.db.send(json!({"message_id": "2", "headers": claim.row.named::<Value>("headers")})).await;
+    world.db.complete(&claim).await;
+    let carried: Value = world.db.claim().await.row.named("headers");
+    assert_eq!([&carried["traceparent"], &carried["tracestate"]], [TRACEPARENT, "a=b"]);
+}
+
+#[tokio::test]
+async fn bytes_text_and_plain_inserts_are_published_as_given() {
+    let world = World::new().await;
+    let (_sidecar, db) = (world.start_outbox("").await, &world.db);
+    db.send(json!({"payload": "words \\ ' 😀", "content_type": "text/plain", "headers": null, "tenant": null})).await;
+    db.send(json!({"bytes": [0, 255]})).await;
+    db.run("insert into postbox.outbox (outbox, payload) values ('events', '[5]'), ('events', '[6]')").await;
+    // As ORMs write a column that is not set.
+    db.run(
+        "insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, ordering_key, headers)
+         values ('events', '', null, '', '', '', 'null'), ('events', '', '', null, null, null, null)",
+    )
+    .await;
+    let received = world.amqp.receive(&world.queue, 6).await;
+    let text = |text: &Option<lapin::types::ShortString>| text.as_ref().unwrap().to_string();
+    let ids: std::collections::HashSet<_> = received.iter().map(|d| text(d.properties.message_id())).collect();
+    assert!(ids.len() == 6 && ids.iter().all(|id| id.len() == 36), "{ids:?}");
+    assert!(received.iter().all(|delivery| delivery.properties.headers().is_none()));
+    let (json, bytes) = ("application/json", "application/octet-stream");
+    let expected: [(&[u8], _); 6] = [
+        ("words \\ ' 😀".as_bytes(), "text/plain"),
+        (b"\x00\xff", bytes),
+        (b"[5]", json),
+        (b"[6]", json),
+        (b"", bytes),
+        (b"", bytes),
+    ];
+    let received: Vec<_> = received.iter().map(|d| (&d.data[..], text(d.properties.content_type()))).collect();
+    assert_eq!(received, expected.map(|(body, kind)| (body, kind.to_owned())));
 }

@@ -1,12 +1,16 @@
 //! What `postbox check` has to say about the database.
 
 use super::{
-    pool::{Pool, USUAL_LIMIT, only},
+    pool::{Pool, only},
     schema,
 };
 use crate::{
     error::Result,
-    store::records::{Finding, Severity},
+    store::{
+        connections::USUAL_LIMIT,
+        records::{Finding, Severity},
+        schema::{VERSION, finding as schema_finding, grant_advice},
+    },
 };
 use sqlx::{PgConnection, Row};
 
@@ -89,24 +93,12 @@ pub async fn findings(pool: &Pool, may_migrate: bool) -> Result<Vec<Finding>> {
         ),
     }
 
-    match schema::version(&mut transaction.db).await {
-        Ok(version @ schema::VERSION..) => {
-            add(Severity::Ok, &format!("the schema is at version {version}"));
-            found.extend(rights(&mut transaction.db, &text("role")?).await?);
-        }
-        Ok(_) if may_migrate && flag("may_create")? => {
-            add(Severity::Ok, "`postbox run` will install or upgrade the schema")
-        }
-        Ok(version) => add(Severity::Error, &format!("{}, as a role that may create it", schema::outdated(version))),
-        Err(error) => {
-            add(Severity::Error, &format!("{error}; if rights are missing, {}", grant_advice(&text("role")?)))
-        }
+    let (role, version) = (text("role")?, schema::version(&mut transaction.db).await);
+    found.push(schema_finding(&version, may_migrate && flag("may_create")?, &role));
+    if let Ok(VERSION..) = version {
+        found.extend(rights(&mut transaction.db, &role).await?);
     }
     Ok(found)
-}
-
-fn grant_advice(role: &str) -> String {
-    format!("have the schema's owner run `postbox migrate --grant-sidecar {role}`")
 }
 
 async fn rights(db: &mut PgConnection, role: &str) -> Result<Option<Finding>> {

@@ -1,6 +1,6 @@
 //! Registering an inbox, and storing its deliveries.
 
-use super::pool::{Pool, Transaction, USUAL_LIMIT, literal, only, query};
+use super::pool::{Pool, Transaction, literal, only, query};
 use crate::{
     config::Inbox,
     error::{Error, Result},
@@ -8,19 +8,16 @@ use crate::{
     message::examined::{Event, Examined, Labels},
     store::{
         Batch, Committed, Origin, Outcome, Register, Registration,
+        connections::{USUAL_LIMIT, limit_for},
         selectors::{self, Selectors},
     },
     text,
 };
 use sqlx::{Row, types::Json};
-use std::time::Duration;
-
-/// A batch gets a second more for each of these.
-const SLOW_BYTES_PER_SECOND: usize = 8 << 20;
 
 pub async fn register(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<Registration> {
     let confirmed_by = if let Register::Confirmed { actor } = what { Some(actor) } else { None };
-    let (name, wanted) = (literal(&inbox.name), selectors::of(inbox));
+    let name = literal(&inbox.name);
     // The lock waits for batches under way, so that `used` is certain.
     let first = format!(
         "with made as (
@@ -43,12 +40,13 @@ pub async fn register(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<
         let row = only(&rows)?;
         let (id, version, Json(stored)): (i32, i32, Json<Selectors>) =
             (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
-        let (selectors, selectors_version) = match selectors::reconcile(&stored, inbox) {
-            Ok(merged) => (merged, version),
-            Err(_) if confirmed_by.is_some() || !row.try_get::<bool, _>("used")? => (wanted, version + 1),
+        let registration = Registration { id, selectors_version: version, max_event_bytes: usize::MAX, refusal: None };
+        let may_change = confirmed_by.is_some() || !row.try_get::<bool, _>("used")?;
+        let (selectors, selectors_version) = match selectors::renew(&stored, version, inbox, may_change) {
+            Ok(renewed) => renewed,
             Err(refusal) => {
                 transaction.commit().await?;
-                return Ok(Registration { id, selectors_version: version, refusal: Some(refusal) });
+                return Ok(Registration { refusal: Some(refusal), ..registration });
             }
         };
         if selectors != stored {
@@ -66,7 +64,7 @@ pub async fn register(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<
             store_policy(&mut transaction, id, inbox).await?;
         }
         transaction.commit().await?;
-        Ok(Registration { id, selectors_version, refusal: None })
+        Ok(Registration { selectors_version, ..registration })
     })
     .await
 }
@@ -91,8 +89,7 @@ async fn store_policy(transaction: &mut Transaction<'_>, id: i32, inbox: &Inbox)
 }
 
 pub async fn accept(pool: &Pool, batch: Batch<'_>) -> Result<Committed> {
-    let bytes: usize = batch.messages.iter().map(Examined::size).sum();
-    let limit = USUAL_LIMIT + Duration::from_secs((bytes / SLOW_BYTES_PER_SECOND) as u64);
+    let limit = limit_for(batch.messages.iter().map(Examined::size).sum());
     pool.timed(limit, async {
         let (mut transaction, _) = pool.begin(limit, "").await?;
         let outcomes = insert_events(&mut transaction, &batch).await?;

@@ -7,23 +7,22 @@ mod records;
 mod relay;
 pub mod schema;
 
+pub use pool::classify;
+
 use super::{
     Batch, Bookmark, Committed, Fetched, Folded, Grant, Grants, InboxId, Register, Registration, RelayStep, Store,
-    Swept, records::Status,
+    Swept,
+    connections::{LEASE_LIMIT, PRUNE_LIMIT, USUAL_LIMIT},
+    records::Status,
 };
 use crate::{
     config::{Endpoint, Inbox},
     error::Result,
 };
 use async_trait::async_trait;
-use pool::{Pool, USUAL_LIMIT, array, literal, only};
+use pool::{Pool, array, literal, only};
 use sqlx::{Row, postgres::PgRow};
 use std::time::Duration;
-
-/// Short, so that a silent connection is replaced before its leases end.
-const LEASE_LIMIT: Duration = Duration::from_secs(8);
-/// A group of large payloads takes a while to delete.
-const PRUNE_LIMIT: Duration = Duration::from_secs(60);
 
 pub struct Postgres {
     pool: Pool,
@@ -47,7 +46,7 @@ impl Postgres {
 
 #[async_trait]
 impl Store for Postgres {
-    async fn prepare(&self, migrate: bool) -> Result<bool> {
+    async fn prepare(&self, migrate: bool) -> Result<Vec<&'static str>> {
         schema::prepare(&self.pool, migrate).await
     }
 

@@ -1,38 +1,20 @@
-//! Connections. sqlx's own pool pings without a deadline, and would keep a connection after a cancelled query.
-//!
-//! Everything runs in an explicit transaction with local settings and unnamed statements, so that it also works
+//! Transactions. Everything runs in an explicit one with local settings and unnamed statements, so that it also works
 //! through PgBouncer in transaction mode.
 
 use crate::{
     config::{Endpoint, Node},
-    error::{Error, Result, within},
+    error::{Error, Result},
+    store::connections::{Connections, IDLE_MARGIN, USUAL_LIMIT},
 };
 use sqlx::{
     AssertSqlSafe, ConnectOptions, PgConnection, Postgres, Row,
     postgres::{PgArguments, PgConnectOptions, PgRow, PgSslMode},
     query::Query,
 };
-use std::{
-    sync::{
-        Mutex,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use std::{ops::Deref, time::Duration};
+use tokio::sync::SemaphorePermit;
 
-pub const USUAL_LIMIT: Duration = Duration::from_secs(15);
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// The server ends a frozen sidecar's transaction this much before its limit, and so before its leases pass on.
-const IDLE_MARGIN: Duration = Duration::from_secs(7);
-
-pub struct Pool {
-    endpoint: Endpoint,
-    slots: Semaphore,
-    idle: Mutex<Vec<PgConnection>>,
-    first_node: AtomicUsize,
-    connections_made: AtomicU64,
-}
+pub struct Pool(Connections<PgConnection>);
 
 /// Dropping it closes the connection, which rolls back.
 pub struct Transaction<'a> {
@@ -41,40 +23,28 @@ pub struct Transaction<'a> {
     _slot: SemaphorePermit<'a>,
 }
 
+impl Deref for Pool {
+    type Target = Connections<PgConnection>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
 impl Pool {
     pub fn new(endpoint: Endpoint, size: usize) -> Self {
-        let (idle, first_node, connections_made) = Default::default();
-        Self { endpoint, slots: Semaphore::new(size), idle, first_node, connections_made }
-    }
-
-    /// Changes with each new connection, which may have reached another server.
-    pub fn epoch(&self) -> u64 {
-        self.connections_made.load(Relaxed)
-    }
-
-    /// Wraps every operation. What broke one connection has probably broken the idle ones too.
-    pub async fn timed<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let result = within(limit, "the database", work).await;
-        if let Err(Error::Unavailable(_)) = result {
-            self.idle.lock().unwrap().clear();
-        }
-        result
+        Self(Connections::new(endpoint, size))
     }
 
     /// Runs `first` in the same round trip as the BEGIN, and returns its rows.
     pub async fn begin(&self, limit: Duration, first: &str) -> Result<(Transaction<'_>, Vec<PgRow>)> {
-        let slot = self.slots.acquire().await.expect("the semaphore is never closed");
+        let (mut db, slot) = self.take(|node| self.connect(node)).await?;
         let (statement_ms, idle_ms) = (limit.as_millis() - 1000, (limit - IDLE_MARGIN).as_millis());
         let script = format!(
             "begin isolation level read committed; set local statement_timeout = {statement_ms}; \
              set local idle_in_transaction_session_timeout = {idle_ms}; set local tcp_user_timeout = {idle_ms}; \
              set local jit = off; {first}"
         );
-        let idle = self.idle.lock().unwrap().pop();
-        let mut db = match idle {
-            Some(connection) => connection,
-            None => self.connect().await?,
-        };
         let rows = sqlx::raw_sql(AssertSqlSafe(script)).fetch_all(&mut db).await?;
         Ok((Transaction { pool: self, db, _slot: slot }, rows))
     }
@@ -83,7 +53,7 @@ impl Pool {
     pub async fn script(&self, limit: Duration, sql: &str) -> Result<Vec<PgRow>> {
         self.timed(limit, async {
             let (transaction, rows) = self.begin(limit, &format!("{sql}; commit")).await?;
-            self.idle.lock().unwrap().push(transaction.db);
+            self.put_back(transaction.db);
             Ok(rows)
         })
         .await
@@ -100,27 +70,7 @@ impl Pool {
         .await
     }
 
-    /// Connects to the first node that takes writes.
-    async fn connect(&self) -> Result<PgConnection> {
-        let nodes = self.endpoint.nodes().map_err(Error::NeedsOperator)?;
-        let (first, mut failure) = (self.first_node.load(Relaxed), None::<Error>);
-        for index in (first..first + nodes.len()).map(|index| index % nodes.len()) {
-            self.first_node.store(index, Relaxed);
-            match within(CONNECT_LIMIT, "it", self.connect_node(&nodes[index])).await {
-                Ok(connection) => {
-                    self.connections_made.fetch_add(1, Relaxed);
-                    return Ok(connection);
-                }
-                Err(error) => {
-                    let error = error.context(format!("cannot use the database at {}", nodes[index].address()));
-                    failure = Some(failure.into_iter().fold(error, Error::context));
-                }
-            }
-        }
-        Err(failure.expect("an endpoint has at least one node"))
-    }
-
-    async fn connect_node(&self, node: &Node) -> Result<PgConnection> {
+    async fn connect(&self, node: Node) -> Result<PgConnection> {
         // PgBouncer refuses extra_float_digits.
         let mut options = PgConnectOptions::from_url(&node.url)?.extra_float_digits(None).disable_statement_logging();
         if options.get_application_name().is_none() {
@@ -130,9 +80,7 @@ impl Pool {
             options = options.password(password);
         }
         // libpq verifies the CA once it is given one. sqlx would ignore it.
-        let names_ca =
-            node.url.query_pairs().any(|(name, _)| matches!(&*name, "sslrootcert" | "ssl-root-cert" | "ssl-ca"));
-        if names_ca && matches!(options.get_ssl_mode(), PgSslMode::Prefer | PgSslMode::Require) {
+        if node.names_ca() && matches!(options.get_ssl_mode(), PgSslMode::Prefer | PgSslMode::Require) {
             options = options.ssl_mode(PgSslMode::VerifyCa);
         }
         if let Some(tls) = &self.endpoint.tls {
@@ -162,7 +110,7 @@ impl Transaction<'_> {
     /// The server answers COMMIT without an error even after a failed statement, so no caller may ignore one.
     pub async fn commit(mut self) -> Result<()> {
         sqlx::raw_sql("commit").execute(&mut self.db).await?;
-        self.pool.idle.lock().unwrap().push(self.db);
+        self.pool.put_back(self.db);
         Ok(())
     }
 }
@@ -183,21 +131,12 @@ pub fn array(items: impl IntoIterator<Item: ToString>, kind: &str) -> String {
     format!("array[{}]::{kind}[]", items.into_iter().map(literal).collect::<Vec<_>>().join(","))
 }
 
-impl From<sqlx::Error> for Error {
-    fn from(error: sqlx::Error) -> Self {
-        let Some(refusal) = error.as_database_error() else {
-            return match error {
-                sqlx::Error::Io(error) => Self::Unavailable(error.to_string()),
-                sqlx::Error::Protocol(_) => Self::Unavailable(error.to_string()),
-                _ => Self::NeedsOperator(error.to_string()),
-            };
-        };
-        let (code, message) = (refusal.code().unwrap_or_default(), refusal.message().to_owned());
-        match code.get(..2) {
-            _ if code == "PB001" => Self::Superseded(message),
-            // Connections, read-only, deadlocks, resources, locks, shutdowns and timeouts, I/O.
-            Some("08" | "25" | "40" | "53" | "55" | "57" | "58") => Self::Unavailable(message),
-            _ => Self::NeedsOperator(message),
-        }
+/// Classes the server's refusal by its SQLSTATE.
+pub fn classify(code: &str, message: String) -> Error {
+    match code.get(..2) {
+        _ if code == "PB001" => Error::Superseded(message),
+        // Connections, read-only, deadlocks, resources, locks, shutdowns and timeouts, I/O.
+        Some("08" | "25" | "40" | "53" | "55" | "57" | "58") => Error::Unavailable(message),
+        _ => Error::NeedsOperator(message),
     }
 }

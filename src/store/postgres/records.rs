@@ -2,12 +2,13 @@
 
 use super::{
     Postgres, diagnose,
-    pool::{USUAL_LIMIT, literal, only, query},
+    pool::{literal, only, query},
 };
 use crate::{
     error::Result,
     message::Incoming,
     store::{
+        connections::USUAL_LIMIT,
         records::{Action, Audit, Entry, Filter, Finding, Group, Record, Records, Side, Status},
         selectors::Selectors,
     },

@@ -3,12 +3,12 @@
 //! Ids do not commit in order, so rows are selected by state. A bookmark only skips ids at which no row can appear any
 //! more, which keeps a read cheap when the front of the index is millions of deleted rows.
 
-use super::pool::{Pool, Transaction, USUAL_LIMIT, array, literal, only, query};
+use super::pool::{Pool, Transaction, array, literal, only, query};
 use crate::{
     error::Result,
     failpoint,
     message::Outgoing,
-    store::{Bookmark, Fetched, RelayStep},
+    store::{Bookmark, Fetched, RelayStep, connections::USUAL_LIMIT},
 };
 use sqlx::{Row, postgres::PgRow};
 use std::{

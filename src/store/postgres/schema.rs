@@ -1,59 +1,29 @@
 //! Installing and upgrading the schema. The version table and the lock are postbox's own, so an application's sqlx
 //! migrations never meet them.
 
-use super::pool::{Pool, USUAL_LIMIT, only};
-use crate::error::{Error, Result};
+use super::pool::{Pool, only};
+use crate::{
+    error::Result,
+    store::{
+        connections::{MIGRATE_LIMIT, USUAL_LIMIT},
+        schema::{self, Grant, VERSION, files},
+    },
+};
 use sqlx::{AssertSqlSafe, PgConnection, Row};
-use std::time::Duration;
 
-const MIGRATE_LIMIT: Duration = Duration::from_secs(120);
 const LOCK: &str = "select pg_advisory_xact_lock(1885500000, 0);";
 
-struct Migration {
-    /// The oldest schema version whose binary still works after it.
-    compatible_from: usize,
-    sql: &'static str,
-}
+const MIGRATIONS: [&str; VERSION] = [files!("postgres/0001": "00_schema", "01_tables", "02_claim", "03_attempts",
+    "04_send", "05_intake", "06_upkeep", "07_relay", "08_operator", "09_views", "10_settings")];
 
-macro_rules! files {
-    ($directory:literal: $($name:literal),+) => {
-        concat!($(include_str!(concat!("../../../migrations/postgres/", $directory, "/", $name, ".sql")), "\n"),+)
-    };
-}
-
-/// Version 1 comes first. A released migration is never edited.
-const MIGRATIONS: [Migration; 1] = [Migration {
-    compatible_from: 1,
-    sql: files!("0001": "00_schema", "01_tables", "02_claim", "03_attempts", "04_send", "05_intake", "06_upkeep",
-        "07_relay", "08_operator", "09_views", "10_settings"),
-}];
-
-pub const VERSION: usize = MIGRATIONS.len();
-
-#[derive(Clone, Copy)]
-pub enum Grant {
-    /// May claim and send.
-    Application,
-    /// May run the sidecar and the operator's commands, but not migrate.
-    Sidecar,
-}
-
-/// What `migrate` runs on a schema at version `from`, as one transaction for a DBA to run.
+/// One transaction.
 pub fn script(from: usize, grants: &[(String, Grant)]) -> String {
     let grants: String = grants.iter().map(|(role, grant)| grant_sql(role, *grant)).collect();
     format!("begin;\n{LOCK}\n{}{grants}commit;\n", steps(from))
 }
 
 fn steps(from: usize) -> String {
-    let step = |(index, migration): (usize, &Migration)| {
-        format!(
-            "{}insert into postbox.migrations values ({}, {});\n",
-            migration.sql,
-            index + 1,
-            migration.compatible_from
-        )
-    };
-    MIGRATIONS.iter().enumerate().skip(from).map(step).collect()
+    schema::steps(MIGRATIONS, "postbox.migrations", from)
 }
 
 fn grant_sql(role: &str, grant: Grant) -> String {
@@ -96,35 +66,25 @@ pub async fn version(db: &mut PgConnection) -> Result<usize> {
     }
     let rows = sqlx::raw_sql("select max(version), max(compatible_from) from postbox.migrations").fetch_all(db).await?;
     let (version, compatible_from): (i32, i32) = (only(&rows)?.try_get(0)?, only(&rows)?.try_get(1)?);
-    if compatible_from as usize > VERSION {
-        return Err(Error::NeedsOperator(format!(
-            "the schema is at version {version}, which needs a newer postbox than this"
-        )));
-    }
-    Ok(version as usize)
+    schema::usable(version as usize, compatible_from as usize)
 }
 
-pub fn outdated(version: usize) -> Error {
-    let state = if version == 0 { "is not installed".into() } else { format!("is at version {version} of {VERSION}") };
-    Error::NeedsOperator(format!("the postbox schema {state}: run `postbox migrate`"))
-}
-
-pub async fn prepare(pool: &Pool, migrate: bool) -> Result<bool> {
+pub async fn prepare(pool: &Pool, migrate: bool) -> Result<Vec<&'static str>> {
     let found = pool.timed(USUAL_LIMIT, async {
         let (mut transaction, _) = pool.begin(USUAL_LIMIT, "").await?;
         let found = version(&mut transaction.db).await?;
         transaction.commit().await.map(|()| found)
     });
     match found.await? {
-        VERSION.. => return Ok(false),
-        found if !migrate => return Err(outdated(found)),
+        VERSION.. => return Ok(Vec::new()),
+        found if !migrate => return Err(schema::outdated(found)),
         _ => {}
     }
     let migrated = pool.timed(MIGRATE_LIMIT, async {
         let (mut transaction, _) = pool.begin(MIGRATE_LIMIT, LOCK).await?;
         let found = version(&mut transaction.db).await?;
         sqlx::raw_sql(AssertSqlSafe(steps(found))).execute(&mut transaction.db).await?;
-        transaction.commit().await.map(|()| found < VERSION)
+        transaction.commit().await.map(|()| (found < VERSION).then_some(schema::INSTALLED).into_iter().collect())
     });
     migrated.await.map_err(|error| error.context("cannot install the schema"))
 }

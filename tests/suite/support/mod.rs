@@ -3,14 +3,17 @@
 mod amqp;
 mod proxy;
 mod server;
+mod sessions;
 mod sidecar;
 mod sql;
+mod verbs;
 
 pub use amqp::{Amqp, Message, message};
 pub use proxy::{Flow, Proxy};
 pub use server::Server;
 pub use sidecar::{Response, Sidecar, request};
-pub use sql::{Claim, Db};
+pub use sql::{Column, Db, Engine, Row};
+pub use verbs::Claim;
 
 use std::{
     path::PathBuf,
@@ -20,7 +23,7 @@ use std::{
 use url::Url;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_postbox");
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn setting(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests with scripts/test"))
@@ -59,10 +62,13 @@ impl World {
 
     pub async fn on(server_url: &str, amqp_url: &str) -> Self {
         let queue = format!("t{:012x}", fastrand::u64(..1 << 48));
-        Db::connect(server_url).await.run(&format!("create database {queue}")).await;
-        let mut url = Url::parse(server_url).unwrap();
-        url.set_path(&queue);
-        let dir = PathBuf::from(setting("POSTBOX_TEST_DIR")).join(&queue);
+        let (mut url, dir) = (Url::parse(server_url).unwrap(), PathBuf::from(setting("POSTBOX_TEST_DIR")).join(&queue));
+        if Engine::of(server_url) == Engine::Sqlite {
+            url.set_path(dir.join("app.db").to_str().unwrap());
+        } else {
+            Db::connect(server_url).await.run(&format!("create database {queue}")).await;
+            url.set_path(&queue);
+        }
         std::fs::create_dir(&dir).unwrap();
         let (db, amqp) = (Db::connect(url.as_str()).await, Amqp::connect(amqp_url).await);
         Self { queue, dir, db, amqp, database_url: url.into(), amqp_url: amqp_url.into() }

@@ -1,8 +1,9 @@
-//! A TCP proxy on loopback that can misbehave.
+//! A TCP proxy on loopback that can misbehave. SQLite has no network: its outage is a write lock that stays.
 
+use super::{Db, Engine};
 use std::{
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -35,13 +36,16 @@ pub struct Proxy {
     flow: watch::Sender<Flow>,
     lose_commit: Arc<AtomicBool>,
     listener: JoinHandle<()>,
+    lock: Mutex<Option<Db>>,
 }
 
 impl Proxy {
     pub async fn to(target: &str) -> Self {
         let (mut url, listener) = (Url::parse(target).unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let port = url.port().unwrap();
-        url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+        let port = url.port().unwrap_or_default();
+        if Engine::of(target) != Engine::Sqlite {
+            url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+        }
         let ((flow, flows), lose_commit) = (watch::channel(Flow::Open), Arc::new(AtomicBool::new(false)));
         let lose = lose_commit.clone();
         let listener = tokio::spawn(async move {
@@ -49,14 +53,26 @@ impl Proxy {
                 tokio::spawn(carry(client, port, flows.clone(), lose.clone()));
             }
         });
-        Self { url: url.into(), flow, lose_commit, listener }
+        Self { url: url.into(), flow, lose_commit, listener, lock: Mutex::default() }
     }
 
     pub fn set(&self, flow: Flow) {
         self.flow.send_replace(flow);
+        let mut lock = self.lock.lock().unwrap();
+        if !matches!(flow, Flow::Cut | Flow::BlackHole) {
+            *lock = None;
+        } else if Engine::of(&self.url) == Engine::Sqlite && lock.is_none() {
+            let take = async {
+                let db = Db::connect(&self.url).await;
+                db.block_intake().await;
+                db
+            };
+            let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            *lock = Some(std::thread::scope(|scope| scope.spawn(|| runtime().block_on(take)).join().unwrap()));
+        }
     }
 
-    /// Passes on the next bare COMMIT, and ends that connection instead of passing on the answer.
+    /// Passes on the next COMMIT of a batch or a relay's step, and ends that connection instead of passing on the answer.
     pub fn lose_next_commit_answer(&self) {
         self.lose_commit.store(true, Relaxed);
     }
@@ -76,9 +92,12 @@ async fn carry(mut client: TcpStream, port: u16, mut flows: watch::Receiver<Flow
     let Ok(mut server) = TcpStream::connect(("127.0.0.1", port)).await else { return };
     [&client, &server].iter().for_each(|socket| socket.set_nodelay(true).unwrap());
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let (current, doomed) = (flows.clone(), AtomicBool::new(false));
+    let (current, doomed, has_written) = (flows.clone(), AtomicBool::new(false), AtomicBool::new(false));
     let upward = |bytes: &[u8]| {
-        doomed.fetch_or(bytes == b"Q\0\0\0\x0bcommit\0" && lose_commit.swap(false, Relaxed), Relaxed);
+        let has = |text: &[u8]| bytes.len() < 400 && bytes.windows(text.len()).any(|window| window == text);
+        has_written.fetch_or(has(b"accepted = accepted +") || has(b"published = published +"), Relaxed);
+        let is_commit = bytes == b"Q\0\0\0\x0bcommit\0" || has(b"\x03commit;") && has_written.swap(false, Relaxed);
+        doomed.fetch_or(is_commit && lose_commit.swap(false, Relaxed), Relaxed);
         true
     };
     let is_black_hole = tokio::select! {

@@ -5,18 +5,23 @@ use std::{path::PathBuf, process::Command};
 
 /// Dropping it kills the server.
 pub struct Server {
-    kind: &'static str,
+    kind: String,
     pub dir: PathBuf,
     /// Known once it has started.
     pub url: String,
 }
 
 impl Server {
-    /// Makes its directory. `kind` is postgres or rabbitmq.
-    pub fn new(kind: &'static str) -> Self {
+    /// Makes its directory. `kind` is as for scripts/server.
+    pub fn new(kind: &str) -> Self {
         let dir = PathBuf::from(setting("POSTBOX_TEST_DIR")).join(format!("{kind}-{:08x}", fastrand::u32(..)));
         std::fs::create_dir(&dir).unwrap();
-        Self { kind, dir, url: String::new() }
+        Self { kind: kind.into(), dir, url: String::new() }
+    }
+
+    /// Of the kind that the tests are running on.
+    pub fn database() -> Self {
+        Self::new(&setting("POSTBOX_DATABASE"))
     }
 
     /// Adds these lines to its configuration.
@@ -36,7 +41,7 @@ impl Server {
 
     fn command(&self, action: &str) -> Command {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/server"));
-        command.args([action, self.kind]).arg(&self.dir);
+        command.args([action, &self.kind]).arg(&self.dir);
         command
     }
 }

@@ -1,25 +1,116 @@
-//! One database connection, used as an application would.
+//! One connection to any of the databases. `postbox.NAME` in a statement becomes `postbox_NAME` where it has to, and
+//! every value comes back as the text or the bytes that a client would print.
 
 use super::until;
-use sqlx::{AssertSqlSafe, Connection, Decode, PgConnection, Postgres, Row, Type, postgres::PgRow};
+use sqlx::{
+    AssertSqlSafe, Column as _, Connection as _, MySqlConnection, PgConnection, Row as _, SqliteConnection, TypeInfo,
+    postgres::PgConnectOptions, sqlite::SqliteConnectOptions,
+};
 use tokio::sync::Mutex;
+
+/// `Mysql` is also MariaDB.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Engine {
+    Postgres,
+    Mysql,
+    Sqlite,
+}
+
+enum Connection {
+    Postgres(PgConnection),
+    Mysql(MySqlConnection),
+    Sqlite(SqliteConnection),
+}
 
 pub struct Db {
     pub url: String,
-    connection: Mutex<PgConnection>,
+    pub engine: Engine,
+    connection: Mutex<Connection>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Claim {
-    pub id: i64,
-    pub attempt: i32,
-    pub message_id: String,
-    pub key: Option<String>,
-    pub json: serde_json::Value,
+pub struct Row(Vec<(String, Option<Vec<u8>>)>);
+
+pub trait Column: Sized {
+    fn read(cell: Option<&[u8]>) -> Self;
 }
 
-pub trait Column: for<'r> Decode<'r, Postgres> + Type<Postgres> {}
-impl<T: for<'r> Decode<'r, Postgres> + Type<Postgres>> Column for T {}
+macro_rules! parsed_columns {
+    ($($kind:ty),+) => {$(
+        impl Column for $kind {
+            fn read(cell: Option<&[u8]>) -> Self {
+                let text = str::from_utf8(cell.expect("the value is null")).unwrap();
+                text.parse().unwrap_or_else(|_| panic!("{text:?} is no {}", stringify!($kind)))
+            }
+        }
+    )+};
+}
+parsed_columns!(i32, i64, usize, f64, String, serde_json::Value);
+
+impl Column for bool {
+    fn read(cell: Option<&[u8]>) -> Self {
+        matches!(cell, Some(b"t" | b"1"))
+    }
+}
+
+impl Column for Vec<u8> {
+    fn read(cell: Option<&[u8]>) -> Self {
+        cell.expect("the value is null").into()
+    }
+}
+
+impl<T: Column> Column for Option<T> {
+    fn read(cell: Option<&[u8]>) -> Self {
+        cell.map(|_| T::read(cell))
+    }
+}
+
+impl Row {
+    pub fn get<T: Column>(&self, column: usize) -> T {
+        T::read(self.0[column].1.as_deref())
+    }
+
+    pub fn named<T: Column>(&self, name: &str) -> T {
+        self.get(self.names().position(|column| column == name).unwrap_or_else(|| panic!("no column {name}")))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| name.as_str())
+    }
+}
+
+impl Engine {
+    pub fn of(url: &str) -> Self {
+        match url.split(':').next() {
+            Some("mysql") => Self::Mysql,
+            Some("sqlite") => Self::Sqlite,
+            _ => Self::Postgres,
+        }
+    }
+
+    /// The one for this engine, of one each for PostgreSQL, MySQL and SQLite.
+    pub fn pick<T>(self, postgres: T, mysql: T, sqlite: T) -> T {
+        match self {
+            Self::Postgres => postgres,
+            Self::Mysql => mysql,
+            Self::Sqlite => sqlite,
+        }
+    }
+}
+
+macro_rules! fetch {
+    ($db:expr, $sql:expr) => {{
+        let rows = sqlx::raw_sql(AssertSqlSafe($sql)).fetch_all($db).await?;
+        let rows = rows.iter().map(|row| {
+            let cells = row.columns().iter().map(|column| {
+                let cell = row.try_get_unchecked::<Option<&[u8]>, _>(column.ordinal()).unwrap();
+                (column.name().to_owned(), cell.map(Vec::from))
+            });
+            Row(cells.collect())
+        });
+        rows.collect()
+    }};
+}
 
 impl Db {
     pub async fn connect(url: &str) -> Self {
@@ -27,16 +118,41 @@ impl Db {
     }
 
     pub async fn try_connect(url: &str) -> sqlx::Result<Self> {
-        let options = url.parse::<sqlx::postgres::PgConnectOptions>()?.extra_float_digits(None);
-        Ok(Self { url: url.into(), connection: Mutex::new(PgConnection::connect_with(&options).await?) })
+        let engine = Engine::of(url);
+        let connection = match engine {
+            Engine::Postgres => {
+                let options = url.parse::<PgConnectOptions>()?.extra_float_digits(None);
+                Connection::Postgres(PgConnection::connect_with(&options).await?)
+            }
+            Engine::Mysql => Connection::Mysql(MySqlConnection::connect(url).await?),
+            Engine::Sqlite => {
+                let options =
+                    url.parse::<SqliteConnectOptions>()?.create_if_missing(true).busy_timeout(super::PATIENCE);
+                Connection::Sqlite(SqliteConnection::connect_with(&options).await?)
+            }
+        };
+        Ok(Self { url: url.into(), engine, connection: Mutex::new(connection) })
     }
 
-    pub async fn attempt(&self, sql: &str) -> sqlx::Result<Vec<PgRow>> {
-        sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut *self.connection.lock().await).await
+    pub async fn attempt(&self, sql: &str) -> sqlx::Result<Vec<Row>> {
+        let flat = || sql.replace("postbox.", "postbox_").replace("select from", "select 1 from");
+        Ok(match &mut *self.connection.lock().await {
+            Connection::Postgres(db) => {
+                let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(db).await?;
+                let cell = |row: &sqlx::postgres::PgRow, column: usize| match row.column(column).type_info().name() {
+                    "BYTEA" => row.get(column),
+                    _ => row.get_unchecked::<Option<String>, _>(column).map(Vec::from),
+                };
+                let named = |row: &sqlx::postgres::PgRow, n: usize| (row.column(n).name().to_owned(), cell(row, n));
+                rows.iter().map(|row| Row((0..row.len()).map(|n| named(row, n)).collect())).collect()
+            }
+            Connection::Mysql(db) => fetch!(db, flat()),
+            Connection::Sqlite(db) => fetch!(db, flat()),
+        })
     }
 
-    pub async fn run(&self, sql: &str) -> Vec<PgRow> {
-        self.attempt(sql).await.unwrap_or_else(|error| panic!("{sql}: {error}"))
+    pub async fn run(&self, sql: &str) -> Vec<Row> {
+        self.attempt(sql).await.unwrap_or_else(|error| panic!("{sql:.2000}: {error}"))
     }
 
     /// Asserts that it fails with this phrase.
@@ -53,6 +169,12 @@ impl Db {
         self.column(sql).await.pop().unwrap_or_else(|| panic!("{sql} returned no row"))
     }
 
+    /// The last row's values.
+    pub async fn row<T: Column>(&self, sql: &str) -> Vec<T> {
+        let row = self.run(sql).await.pop().unwrap_or_else(|| panic!("{sql} returned no row"));
+        (0..row.0.len()).map(|column| row.get(column)).collect()
+    }
+
     /// The rows of a table or view, with an optional `where`.
     pub async fn count(&self, from: &str) -> i64 {
         self.value(&format!("select count(*) from {from}")).await
@@ -63,71 +185,24 @@ impl Db {
         until(condition, async || self.value(&sql).await).await;
     }
 
-    /// Begins a transaction and claims from `orders`. The transaction stays open only if there was something.
-    pub async fn try_claim(&self, begin: &str, max_rows: usize) -> sqlx::Result<Vec<Claim>> {
-        let columns = "id, attempt, message_id, ordering_key, coalesce(payload_json, 'null')";
-        let rows = self.attempt(&format!("{begin}; select {columns} from postbox.claim('orders', {max_rows})")).await?;
-        if rows.is_empty() {
-            self.attempt("rollback").await?;
-        }
-        let read = |row: &PgRow| Claim {
-            id: row.get(0),
-            attempt: row.get(1),
-            message_id: row.get(2),
-            key: row.get(3),
-            json: row.get(4),
-        };
-        Ok(rows.iter().map(read).collect())
+    pub fn quote(&self, text: &str) -> String {
+        let text = text.replace('\'', "''");
+        format!("'{}'", if self.engine == Engine::Mysql { text.replace('\\', "\\\\") } else { text })
     }
 
-    pub async fn claim_now(&self, max_rows: usize) -> Vec<Claim> {
-        self.try_claim("begin", max_rows).await.unwrap()
+    pub fn bytes(&self, bytes: &[u8]) -> String {
+        let hex = hex::encode(bytes);
+        if self.engine == Engine::Postgres { format!("'\\x{hex}'") } else { format!("x'{hex}'") }
     }
 
-    /// Waits for a message, and leaves its transaction open.
-    pub async fn claim(&self) -> Claim {
-        let mut claimed = Vec::new();
-        until("a message can be claimed", async || {
-            claimed = self.claim_now(1).await;
-            !claimed.is_empty()
-        })
-        .await;
-        claimed.remove(0)
+    /// The type of a key that numbers a table's rows.
+    pub fn serial(&self) -> &'static str {
+        self.engine.pick("bigserial primary key", "bigint auto_increment primary key", "integer primary key")
     }
 
-    pub async fn complete(&self, claim: &Claim) {
-        self.run(&format!("select postbox.complete({}); commit", claim.id)).await;
-    }
-
-    /// Claims and completes the next message.
-    pub async fn handle(&self) -> Claim {
-        let claim = self.claim().await;
-        self.complete(&claim).await;
-        claim
-    }
-
-    /// Calls fail, reject or defer.
-    pub async fn report(&self, verb: &str, claim: &Claim, argument: &str) -> bool {
-        self.value(&format!("select postbox.{verb}({}, {}, {argument})", claim.id, claim.attempt)).await
-    }
-
-    /// Claims the next message, and makes it dead with this error.
-    pub async fn kill_next(&self, error: &str) -> Claim {
-        let claim = self.claim().await;
-        self.run("rollback").await;
-        assert!(self.report("reject", &claim, &format!("$error${error}$error$")).await);
-        claim
-    }
-
-    /// "state/attempts"
-    pub async fn state_of(&self, message_id: &str) -> String {
-        self.value(&format!(
-            "select state || '/' || attempts from postbox.inbox_messages where message_id = '{message_id}'"
-        ))
-        .await
-    }
-
-    pub async fn until_state(&self, message_id: &str, state: &str) {
-        until(&format!("{message_id} is {state}"), async || self.state_of(message_id).await == state).await;
+    /// A time column as Unix seconds.
+    pub fn seconds(&self, column: &str) -> String {
+        let call = self.engine.pick("date_part('epoch', X)", "unix_timestamp(X)", "unixepoch(X, 'subsec')");
+        call.replace('X', column)
     }
 }

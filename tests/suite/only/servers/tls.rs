@@ -23,7 +23,7 @@ fn issue(ca: &CertifiedIssuer<KeyPair>, name: &str, dir: &Path) {
 
 #[tokio::test]
 async fn both_connections_verify_the_server_and_present_a_certificate() {
-    let (ca, database, broker) = (authority("ours"), Server::new("postgres"), Server::new("rabbitmq"));
+    let (ca, database, broker) = (authority("ours"), Server::database(), Server::new("rabbitmq"));
     [&database, &broker].iter().for_each(|server| issue(&ca, "localhost", &server.dir));
     let rules =
         "hostssl all sidecar 127.0.0.1/32 trust clientcert=verify-ca\nhost all postgres 127.0.0.1/32 scram-sha-256";
@@ -31,6 +31,9 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let database_settings = "ssl = on\nssl_ca_file = 'DIR/ca.pem'\nssl_cert_file = 'DIR/own.pem'\n\
                              ssl_key_file = 'DIR/own.key'\nhba_file = 'DIR/hba.conf'";
+    let engine = Engine::of(&setting("POSTBOX_TEST_DATABASE_URL"));
+    let database_settings =
+        engine.pick(database_settings, "ssl-ca=DIR/ca.pem\nssl-cert=DIR/own.pem\nssl-key=DIR/own.key", "");
     let broker_settings = format!(
         "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.cacertfile = DIR/ca.pem\nssl_options.certfile = DIR/own.pem\n\
          ssl_options.keyfile = DIR/own.key\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true"
@@ -42,10 +45,21 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
     let (database, broker) = tokio::join!(start(database, database_settings), start(broker, &broker_settings));
 
     let world = World::on(&database.url, &broker.url).await;
-    world.db.run("create role sidecar login superuser").await;
+    world
+        .db
+        .run(engine.pick(
+            "create role sidecar login superuser",
+            "create user sidecar require x509; grant all on *.* to sidecar",
+            "",
+        ))
+        .await;
     issue(&ca, "sidecar", &world.dir);
     std::fs::write(world.dir.join("other.pem"), authority("theirs").pem()).unwrap();
-    let database_url = format!("postgres://sidecar@{}", world.database_url.split('@').next_back().unwrap());
+    let database_url = format!(
+        "{}://sidecar@{}",
+        engine.pick("postgres", "mariadb", ""),
+        world.database_url.split('@').next_back().unwrap()
+    );
     let broker_url = format!("{}:{port}", broker.url.replace("amqp:", "amqps:").rsplit_once(':').unwrap().0);
     let configure = |host: &str, tls: &str| {
         let [database_url, broker_url] = [&database_url, &broker_url].map(|url| url.replace("127.0.0.1", host));
@@ -73,9 +87,6 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
 
     configure("localhost", &format!("ca_file = 'ca.pem', {client}"));
     let _sidecar = world.replica().await;
-    world
-        .db
-        .run("select postbox.send_bytes('events', repeat('x', n * 5000)::bytea) from generate_series(1, 100) n")
-        .await;
+    world.db.fill_with(0..100, "payload, content_type", "repeat('x', n * 5000), 'text/plain'").await;
     world.until_stored(100).await;
 }

@@ -1,0 +1,264 @@
+//! PostgreSQL's own settings, types and machinery.
+
+use super::servers::access::{FLOW, whole_flow};
+use crate::{
+    claims::{QUICK, SLOW, reserved},
+    intake::numbered,
+    ordering::{ORDERED, keyed},
+    support::*,
+};
+use sqlx::postgres::PgListener;
+use std::process::{Command, Stdio};
+use url::Url;
+
+#[tokio::test]
+async fn a_report_during_a_sweep_is_not_taken_for_late() {
+    let (world, sidecar) = reserved(SLOW).await;
+    sidecar.stop().await;
+    let (worker, sweeper) = (world.connect().await, world.connect().await);
+    let claim = worker.claim().await;
+    worker.run("rollback").await;
+    sweeper.run("begin; select postbox.sweep(array(select id from postbox.inboxes))").await;
+    let (in_time, _) = tokio::join!(worker.report("reject", &claim, "'unknown SKU'"), async {
+        world
+            .db
+            .until(
+                "exists (select from pg_stat_activity where wait_event = 'advisory' and datname = current_database())",
+            )
+            .await;
+        sweeper.run("commit").await
+    });
+    assert!(in_time);
+    assert_eq!(world.db.state_of("EVT-47").await, "dead/1");
+}
+
+#[tokio::test]
+async fn listeners_hear_of_new_messages_and_of_due_retries() {
+    let world = World::new().await;
+    let _sidecar = world.start_inbox(QUICK).await;
+    let mut listener = PgListener::connect(&world.db.url).await.unwrap();
+    listener.listen("postbox").await.unwrap();
+    world.publish([message("1", "{}")]).await;
+    for attempt in 1..=2 {
+        assert_eq!(tokio::time::timeout(PATIENCE, listener.recv()).await.unwrap().unwrap().payload(), "orders");
+        assert_eq!(world.db.claim_now(1).await[0].attempt, attempt);
+        world.db.run("rollback").await;
+    }
+}
+
+#[tokio::test]
+async fn a_late_commit_below_the_floor_is_still_claimed() {
+    let world = World::new().await;
+    let _sidecar = world.start_inbox("ordering_key = 'header:key'").await;
+    world.publish(["a", "b"].map(|id| message(id, "{}").header("key", "late"))).await;
+    world.until_stored(2).await;
+    let (slow, snapshot) = (world.connect().await, world.connect().await);
+    let first = slow.claim().await;
+    slow.run(&format!("select postbox.complete({})", first.id)).await;
+    // Deleted rows that vacuum cannot remove make the front of the index slow.
+    snapshot.run("begin isolation level repeatable read; select count(*) from postbox.inboxes").await;
+    world
+        .db
+        .run(
+            "insert into postbox.unfinished (id, turn, due_at, inbox_id, state)
+                  select -n, nextval('postbox.turns'), now(), 1, 'ready' from generate_series(1, 100000) n;
+                  delete from postbox.unfinished where id < 0",
+        )
+        .await;
+    slow.run("commit").await;
+    assert_eq!(world.db.handle().await.message_id, "b");
+
+    world.db.until("(select max(ready_turn) from postbox.floors) > 100000").await;
+    world
+        .db
+        .run(
+            "insert into postbox.unfinished (id, turn, due_at, inbox_id, state)
+                  select id, 1, now(), 1, 'ready' from postbox.messages where message_id = 'a'",
+        )
+        .await;
+    assert_eq!(world.connect().await.handle().await.message_id, "a");
+}
+
+#[tokio::test]
+async fn a_serializable_claim_that_finds_nothing_holds_nobody_up() {
+    const BEGIN: &str = "begin isolation level serializable";
+    let world = World::new().await;
+    let _sidecar = world.start_inbox("").await;
+    let [idle, first, second] = [world.connect().await, world.connect().await, world.connect().await];
+    idle.run(&format!("{BEGIN}; select from postbox.claim('orders')")).await;
+    world.publish([message("1", "{}"), message("2", "{}")]).await;
+    world.until_stored(2).await;
+    assert_eq!(first.try_claim(BEGIN, 1).await.unwrap().len(), 1);
+    assert_eq!(second.try_claim(BEGIN, 1).await.unwrap().len(), 0, "serializable claims take turns");
+}
+
+#[tokio::test]
+async fn no_setting_or_savepoint_lets_a_claim_commit_without_complete() {
+    let (world, _sidecar) = reserved("retry = { first = '0s' }").await;
+    for before_commit in ["select", "reset all", "savepoint s; select postbox.complete({}); rollback to s"] {
+        let claim = world.db.claim().await;
+        world
+            .db
+            .run(&format!("update stock set available = 0; {}", before_commit.replace("{}", &claim.id.to_string())))
+            .await;
+        world.db.refuses("commit", "claimed without postbox.complete").await;
+    }
+    world.db.until_state("EVT-47", "ready/3").await;
+    world.db.refuses("select * from postbox.claim('orders')", "claimed without postbox.complete").await;
+    assert_eq!(world.db.value::<i32>("select available from stock").await, 19);
+
+    world.db.until_state("EVT-47", "ready/4").await;
+    let claim = world.db.try_claim("begin; set constraints all immediate", 1).await.unwrap().remove(0);
+    world.db.complete(&claim).await;
+    world.db.refuses(&format!("select postbox.complete({})", claim.id), "has not claimed it").await;
+}
+
+#[tokio::test]
+async fn the_claim_timeout_keeps_a_stricter_limit_and_ends_with_the_transaction() {
+    let (world, _sidecar) = reserved(&format!("claim_timeout = '300ms'\n{SLOW}")).await;
+    world.publish([message("1", "{}")]).await;
+    world.until_stored(2).await;
+    let limit = "current_setting('idle_in_transaction_session_timeout')";
+    for (own, during) in [("250ms", "250ms"), ("1h", "300ms")] {
+        world.db.run(&format!("set idle_in_transaction_session_timeout = '{own}'")).await;
+        let seen = world
+            .db
+            .value::<String>(&format!("select {limit}, postbox.complete(id) from postbox.claim('orders')"))
+            .await;
+        assert_eq!([seen, world.db.value(&format!("select {limit}")).await], [during, own]);
+    }
+}
+
+#[tokio::test]
+async fn one_keys_long_line_is_not_read_for_other_keys() {
+    let world = World::new().await;
+    let sidecar = world.start_inbox(ORDERED).await;
+    world.publish((0..10_000).map(|n| keyed(n, "a key that is as long as a tenant and a UUID are"))).await;
+    world.until_stored(10_000).await;
+    world.db.kill_next("blocks its key").await;
+    sidecar.stop().await;
+    world.db.run("analyze").await;
+    let sidecar = world.replica().await;
+    world.publish((0..100).map(|n| keyed(format!("other {n}"), n))).await;
+    sidecar.until_metric(&["accepted"], 100).await;
+    let worker = world.connect().await;
+    worker.run("select postbox.complete_all(array_agg(id)) from postbox.claim('orders', 100)").await;
+    world.db.until("not exists (select from postbox.vacated)").await;
+
+    // A session reports what it has read when it ends.
+    drop((sidecar, worker));
+    world.db.until("(select count(*) = 1 from pg_stat_activity where datname = current_database())").await;
+    let read = "select idx_tup_read from pg_stat_user_indexes where indexrelname = 'unfinished_pkey'";
+    assert!(world.db.value::<i64>(read).await < 200_000);
+}
+
+#[tokio::test]
+async fn its_own_commits_are_synchronous_whatever_the_default() {
+    let world = World::new().await;
+    world.start_inbox("").await.stop().await;
+    world
+        .db
+        .run(
+            "create table seen (setting text);
+                  create function note() returns trigger language plpgsql as
+                    $$ begin insert into public.seen values (current_setting('synchronous_commit'));
+                       return null; end $$;
+                  create constraint trigger note after insert on postbox.messages initially deferred
+                    for each row execute function note()",
+        )
+        .await;
+    for (n, default) in ["off", "remote_apply"].into_iter().enumerate() {
+        world.db.run(&format!("alter database {} set synchronous_commit = {default}", world.queue)).await;
+        let _sidecar = world.replica().await;
+        world.publish(numbered(n..n + 1)).await;
+        world.until_stored(n + 1).await;
+    }
+    assert_eq!(world.db.column::<String>("table seen").await, ["on", "remote_apply"]);
+}
+
+#[tokio::test]
+async fn send_takes_every_type_of_payload_and_headers() {
+    let world = World::new().await;
+    let _sidecar = world.start_outbox("").await;
+    world.db.run(r#"
+        select postbox.send('events', '{"a":  1}'::json, headers => '{}'::json);
+        select postbox.send('events', '{"a":  2}'::jsonb, headers => '{}'::jsonb);
+        select postbox.send('events'::varchar, 'words'::varchar, content_type => 'text/plain',
+                            headers => null::varchar);
+        select postbox.send_bytes('events', '\x00ff');
+        insert into postbox.outbox (outbox, payload) values ('events', '[5]');
+        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state, attempts)
+        values ('events', '', null, '', '', 'null', null, null)"#).await;
+    let received = world.amqp.receive(&world.queue, 6).await;
+    let received: Vec<_> =
+        received.iter().map(|d| (&d.data[..], d.properties.content_type().as_ref().unwrap().as_str())).collect();
+    let (json, bytes) = ("application/json", "application/octet-stream");
+    let expected: [(&[u8], _); 6] = [
+        (br#"{"a":  1}"#, json),
+        (br#"{"a": 2}"#, json),
+        (b"words", "text/plain"),
+        (b"\x00\xff", bytes),
+        (b"[5]", json),
+        (b"", bytes),
+    ];
+    assert_eq!(received, expected);
+}
+
+#[tokio::test]
+async fn every_table_works_under_a_publication_of_all_tables() {
+    let world = World::new().await;
+    world.start_inbox("").await.stop().await;
+    let without_identity =
+        "pg_class c where relnamespace = 'postbox'::regnamespace and relkind = 'r' and relreplident = 'd'
+                            and not exists (select from pg_index where indrelid = c.oid and indisprimary)";
+    assert_eq!(world.db.count(without_identity).await, 0);
+    // As a subscriber's worker applies another server's claim.
+    world
+        .db
+        .run("set session_replication_role = replica; insert into postbox.outcomes values (now(), 1, 1, 'done', '{1}')")
+        .await;
+}
+
+#[tokio::test]
+async fn it_finds_unsafe_database_settings_and_a_transaction_that_holds_back_vacuum() {
+    let database = Server::new("postgres").start_with("fsync = off\nsynchronous_commit = off\nautovacuum = off").await;
+    let world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
+    world.configure(&inbox(""));
+    world.db.run("set application_name = report; begin isolation level repeatable read; select 1").await;
+    let phrases = ["set fsync = on", "synchronous_commit is off", "set autovacuum = on"];
+    assert!(!world.cli(&["check"]).expect(1, &phrases).stdout.contains("holds back vacuum"));
+    tokio::time::sleep(std::time::Duration::from_secs(55)).await; // a transaction is long from a minute on
+    until("it is reported", async || world.cli(&["check"]).stdout.contains("(report) has had a transaction open"))
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "second tier: it installs Debian's PgBouncer"]
+async fn the_whole_flow_works_through_pgbouncer_in_transaction_mode() {
+    Ran::from(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/install")).args(["debian", "pgbouncer"]))
+        .expect(0, &[]);
+    let mut world = World::new().await;
+    let mut url = Url::parse(&world.database_url).unwrap();
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let (settings, users) = (world.dir.join("pgbouncer.ini"), world.dir.join("users"));
+    std::fs::write(&users, format!("\"postgres\" \"{}\"", url.password().unwrap())).unwrap();
+    let ini = format!(
+        "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
+         unix_socket_dir =\n\
+         auth_type = scram-sha-256\nauth_file = {}\npool_mode = transaction\ndefault_pool_size = 3\nmin_pool_size = 3\n\
+         server_round_robin = 1\n",
+        url.port().unwrap(),
+        users.display()
+    );
+    std::fs::write(&settings, ini).unwrap();
+    let mut command = tokio::process::Command::new("/usr/sbin/pgbouncer");
+    command.args(rustix::process::geteuid().is_root().then_some("--user=nobody")).arg(settings);
+    let _pgbouncer = command.stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
+    url.set_port(Some(port)).unwrap();
+    until("PgBouncer listens", async || Db::try_connect(url.as_str()).await.is_ok()).await;
+
+    world.database_url = url.to_string();
+    world.configure(&(inbox(FLOW) + &outbox("")));
+    let (sidecar, _standby) = (world.replica().await, world.replica().await);
+    whole_flow(&world, &sidecar, &Db::connect(url.as_str()).await).await;
+}

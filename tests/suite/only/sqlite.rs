@@ -1,0 +1,98 @@
+//! Sharing one file with the application.
+
+use crate::{claims::reserved, intake::numbered, support::*};
+use serde_json::json;
+
+#[tokio::test]
+async fn it_says_when_it_switches_to_wal_and_changes_nothing_else() {
+    let world = World::new().await;
+    world.db.run("pragma user_version = 7; pragma application_id = 8; create table own (n)").await;
+    world.configure(&inbox(""));
+    let findings = world.cli(&["check"]);
+    findings.expect(0, &["will switch the file to WAL mode"]);
+    let version = findings.stdout.split("SQLite ").nth(1).unwrap().lines().next().unwrap();
+    assert!(version.split('.').map(|part| part.parse().unwrap()).collect::<Vec<u32>>() >= vec![3, 51, 3]);
+    let settings = "select * from pragma_journal_mode, pragma_user_version, pragma_application_id, pragma_auto_vacuum";
+    assert_eq!(world.db.row::<String>(settings).await, ["delete", "7", "8", "0"]);
+
+    world.cli(&["migrate"]).expect(0, &["Switched the file to WAL mode", "Installed"]);
+    assert_eq!(world.connect().await.row::<String>(settings).await, ["wal", "7", "8", "0"]);
+
+    // The application switches back.
+    world.db.run("select * from own; pragma journal_mode = delete").await;
+    world.configure(&format!("[database]\nmigrate = false\n{}", inbox("")));
+    world.launch(&[]).await.until_state("database", "not in WAL mode").await;
+    assert!(world.start_inbox("").await.log().contains("switched the file to WAL mode"));
+}
+
+#[tokio::test]
+async fn a_url_names_a_file_that_exists_or_says_to_create_it() {
+    let world = World::new().await;
+    for (url, code, phrase) in [
+        ("sqlite:missing.db", 1, "missing.db: the file does not exist"),
+        ("sqlite://my shop@home #1.db?mode=rwc", 0, "Installed"),
+        ("sqlite:my%20shop@home #1.db", 0, "up to date"),
+        ("sqlite::memory:", 2, "needs a file"),
+        ("sqlite:app.db?immutable=1", 2, "takes only ?mode=rwc"),
+    ] {
+        world.configure(&format!("[database]\nurl = '{url}'\n{}", inbox("")));
+        world.cli(&["migrate"]).expect(code, &[phrase]);
+    }
+    assert!(world.dir.join("my shop@home #1.db").exists() && !world.dir.join("missing.db").exists());
+    world.configure(&inbox(""));
+    world.cli(&["migrate", "--grant", "someone"]).expect(1, &["no roles"]);
+}
+
+#[tokio::test]
+async fn nothing_is_acked_into_a_file_that_has_been_replaced() {
+    let mut world = World::new().await;
+    let sidecar = world.start_inbox("").await;
+    for suffix in ["", "-wal", "-shm"] {
+        std::fs::rename(world.dir.join(format!("app.db{suffix}")), world.dir.join(format!("old.db{suffix}"))).unwrap();
+    }
+    world.publish(numbered(0..10)).await;
+    sidecar.until_state("database", "does not exist").await;
+    world.db = world.connect().await;
+    sidecar.until_healthy().await;
+    world.until_stored(10).await;
+}
+
+#[tokio::test]
+async fn a_claim_needs_foreign_keys_and_works_with_an_untrusted_schema() {
+    let (world, _sidecar) = reserved("retry.first = '0s'\n[outbox.events]").await;
+    world.db.run("pragma foreign_keys = off; pragma trusted_schema = off; pragma recursive_triggers = on").await;
+    assert!(world.db.try_claim("begin", 1).await.unwrap_err().to_string().contains("PRAGMA foreign_keys = ON"));
+    world.db.run("rollback; pragma foreign_keys = on").await;
+    let claim = world.db.claim().await;
+    world.db.send(json!({"headers": {"a": "b"}})).await;
+    world.db.complete(&claim).await;
+    assert_eq!(world.db.state_of("EVT-47").await, "done/1");
+}
+
+#[tokio::test]
+async fn next_inside_the_business_transaction_loses_nothing_and_fail_still_counts() {
+    let (world, _sidecar) = reserved("retry = { max_attempts = 2, first = '0s' }").await;
+    let misuse =
+        format!("begin immediate; insert into postbox_next values ('orders', 1, 't'); {}", world.db.claiming("'t'"));
+    for (state, fails) in [("ready/0", false), ("ready/1", true), ("dead/2", true)] {
+        let claimed = world.db.run(&format!("{misuse}; update stock set available = 0; rollback")).await.remove(0);
+        let (id, attempt) = (claimed.named::<i64>("id"), claimed.named::<i64>("attempt"));
+        world.db.run(&format!("insert into postbox_fail select {id}, {attempt}, 'poison' where {fails}")).await;
+        assert_eq!(world.db.state_of("EVT-47").await, state);
+    }
+    assert_eq!(world.db.count("postbox.inbox_attempts").await, 2);
+}
+
+#[tokio::test]
+async fn an_application_with_the_usual_busy_timeout_writes_while_a_backlog_is_stored() {
+    const COUNT: usize = 60_000;
+    let world = World::new().await;
+    world.start_inbox("").await.stop().await;
+    world.publish(numbered(0..COUNT)).await;
+    world.db.run("pragma busy_timeout = 5000; create table own (stored)").await;
+    let _sidecar = world.launch(&[]).await;
+    let write = "insert into own select accepted from postbox.tallies returning stored";
+    until("all are stored", async || world.db.value::<usize>(write).await == COUNT).await;
+    let turns: usize = world.db.value("select count(distinct stored) from own").await;
+    assert!(turns > 10, "the application got in between only {turns} batches");
+}
