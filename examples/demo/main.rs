@@ -1,8 +1,10 @@
 //! Publishes reservations to one service, and follows them to a second. Run it with scripts/demo.
 
+mod database;
 mod service;
 mod shipping;
 mod warehouse;
+mod worker;
 
 use anyhow::Result;
 use futures_util::StreamExt;
@@ -36,25 +38,38 @@ async fn main() -> Result<()> {
 }
 
 async fn run(stay: bool) -> Result<()> {
-    heading("Two services, each with its own database and its own postbox sidecar");
+    let database = match env::var("POSTBOX_DATABASE").as_deref() {
+        Ok("sqlite") => "SQLite",
+        Ok("mysql") => "MySQL",
+        Ok("mariadb") => "MariaDB",
+        _ => "PostgreSQL",
+    };
+    heading(&format!("Two services, each with its own {database} database and its own postbox sidecar"));
     println!("  reservations -> RabbitMQ -> warehouse -> RabbitMQ -> shipping");
     let shipping = shipping::start().await?;
     let warehouse = warehouse::start().await?;
+    tokio::select! {
+        result = tell(&warehouse, &shipping, stay) => result,
+        result = worker::work(&warehouse, "reservations", warehouse::reserve) => result,
+        result = worker::work(&shipping, "shipping", shipping::take_note) => result,
+    }
+}
 
+async fn tell(warehouse: &Service, shipping: &Service, stay: bool) -> Result<()> {
     heading("The warehouse gets reservations");
-    println!("  Stock: {}", warehouse::stock(&warehouse).await?);
+    println!("  Stock: {}", warehouse::stock(warehouse).await?);
     let broker = lapin::Connection::connect(&setting("AMQP_URL")?, Default::default()).await?;
     let channel = broker.create_channel().await?;
     for (reservation, remark) in &DELIVERIES {
         println!("\n  {} reserves {} of {} ({remark})", reservation.id, reservation.units, reservation.sku);
-        println!("    -> {}", warehouse::deliver(&warehouse, &channel, reservation).await?);
-        println!("       {}", warehouse::stock(&warehouse).await?);
+        println!("    -> {}", warehouse::deliver(warehouse, &channel, reservation).await?);
+        println!("       {}", warehouse::stock(warehouse).await?);
     }
 
     heading("Shipping gets the warehouse's events through its own inbox");
-    let sent = warehouse::events_sent(&warehouse).await?;
-    let arrived = async || Ok(Some(shipping::take_notes(&shipping).await?).filter(|notes| notes.len() >= sent));
-    for (note,) in until("shipping has every event", arrived).await? {
+    let sent = warehouse::events_sent(warehouse).await?;
+    let arrived = async || Ok(Some(shipping::notes(shipping).await?).filter(|notes| notes.len() >= sent));
+    for note in until("shipping has every event", arrived).await? {
         println!("  {note}");
     }
 
@@ -64,7 +79,7 @@ async fn run(stay: bool) -> Result<()> {
     }
 
     if stay {
-        invite(&warehouse)?;
+        invite(warehouse)?;
         // A signal to the script alone does not reach this process, but makes the script remove the demo's files.
         while warehouse.config.exists() {
             tokio::time::sleep(Duration::from_millis(200)).await;

@@ -1,8 +1,8 @@
 //! One service of the demo: its own database, and a real `postbox run` beside it.
 
+use crate::database::Database;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use sqlx::{AssertSqlSafe, Connection, PgConnection, PgPool, raw_sql};
 use std::{
     env,
     fs::{self, DirBuilder, File},
@@ -18,18 +18,17 @@ use tokio::{
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Its processes end when it is dropped.
+/// Its sidecar ends when it is dropped.
 pub struct Service {
-    pub db: PgPool,
     pub config: PathBuf,
     pub admin_address: String,
     http_address: String,
     database_url: String,
-    processes: Vec<Child>,
+    _sidecar: Child,
 }
 
 /// Returns the condition's first value.
-pub async fn until<T>(what: &str, condition: impl AsyncFn() -> Result<Option<T>>) -> Result<T> {
+pub async fn until<T>(what: &str, mut condition: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
     let started = Instant::now();
     loop {
         if let Some(value) = condition().await? {
@@ -51,17 +50,15 @@ pub fn built(program: &str) -> Result<PathBuf> {
 }
 
 impl Service {
-    /// `sections` are its inboxes and outboxes. Returns once they all work.
-    pub async fn start(name: &'static str, schema: &'static str, sections: &str) -> Result<Self> {
+    /// `schemas` are for `Database::pick`. `sections` are its inboxes and outboxes. Returns once they all work.
+    pub async fn start(name: &str, schemas: [&str; 3], sections: &str) -> Result<Self> {
         let (server, broker) = (setting("DATABASE_URL")?, setting("AMQP_URL")?);
-        let mut owner = PgConnection::connect(&server).await?;
-        raw_sql(AssertSqlSafe(format!("create database {name}"))).execute(&mut owner).await?;
-        let database_url = url::Url::parse(&server)?.join(name)?.to_string();
-        let db = PgPool::connect(&database_url).await?;
-        raw_sql(schema).execute(&db).await?;
-
         let directory = Path::new(&setting("DIR")?).join(name);
         DirBuilder::new().mode(0o700).create(&directory)?; // the config holds passwords
+        let database_url = Database::create(&server, name, &directory).await?;
+        let mut db = Database::connect(&database_url).await?;
+        db.script(db.pick(schemas)).await?;
+
         let (config, log) = (directory.join("postbox.toml"), directory.join("postbox.log"));
         let any_port = "listen = \"127.0.0.1:0\"";
         let connections = format!("[database]\nurl = \"{database_url}\"\n\n[broker]\nurl = \"{broker}\"");
@@ -70,7 +67,7 @@ impl Service {
 
         let ready = async {
             let (http_address, admin_address) = (address(&log, "http").await?, address(&log, "admin").await?);
-            let service = Self { db, config, admin_address, http_address, database_url, processes: vec![sidecar] };
+            let service = Self { config, admin_address, http_address, database_url, _sidecar: sidecar };
             let healthy = async || Ok(service.get("/healthz").await?.starts_with("HTTP/1.0 200").then_some(()));
             until("the sidecar is healthy", healthy).await?;
             anyhow::Ok(service)
@@ -79,12 +76,8 @@ impl Service {
         ready.await.with_context(logged)
     }
 
-    /// Runs examples/worker.rs on this service's database.
-    pub fn start_worker(&mut self) -> Result<()> {
-        let log = File::create(self.config.with_file_name("worker.log"))?;
-        let mut worker = Command::new(built("examples/worker")?);
-        self.processes.push(worker.env("DATABASE_URL", &self.database_url).stderr(log).kill_on_drop(true).spawn()?);
-        Ok(())
+    pub async fn connect(&self) -> Result<Database> {
+        Database::connect(&self.database_url).await
     }
 
     /// What a postbox command prints.
@@ -104,7 +97,7 @@ impl Service {
     }
 
     /// The whole response, from its status line on.
-    async fn get(&self, path: &str) -> Result<String> {
+    pub async fn get(&self, path: &str) -> Result<String> {
         let (mut stream, mut response) = (TcpStream::connect(&self.http_address).await?, String::new());
         stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
         stream.read_to_string(&mut response).await?;

@@ -1,30 +1,33 @@
 //! The second service. It keeps a note of each stock event that reaches its own inbox.
 
-use crate::service::Service;
+use crate::{database::Database, service::Service, worker::Message};
 use anyhow::Result;
-use sqlx::{query, query_as};
+use serde::Deserialize;
+use serde_json::json;
 
-const SCHEMA: &str = "create table notes (id bigint generated always as identity, event jsonb not null)";
+const SCHEMA: &str = "create table notes (id bigint primary key, note text not null)";
 const SECTIONS: &str = r#"[inbox.shipping]
 declare = { bindings = [{ exchange = "stock", routing_key = "stock.*", exchange_type = "topic" }] }
 "#;
 
-pub async fn start() -> Result<Service> {
-    Service::start("shipping", SCHEMA, SECTIONS).await
+#[derive(Deserialize)]
+struct Event {
+    reservation: String,
+    sku: String,
+    units: i32,
+    result: String,
 }
 
-/// Handles what is in the inbox now, and returns all the notes so far.
-pub async fn take_notes(shipping: &Service) -> Result<Vec<(String,)>> {
-    let mut transaction = shipping.db.begin().await?;
-    let claim = query_as("select id, payload_json from postbox.claim('shipping', 100)");
-    let messages: Vec<(i64, serde_json::Value)> = claim.fetch_all(&mut *transaction).await?;
-    for (id, event) in messages {
-        query("insert into notes (event) values ($1)").bind(event).execute(&mut *transaction).await?;
-        query("select postbox.complete($1)").bind(id).execute(&mut *transaction).await?;
-    }
-    transaction.commit().await?;
-    let notes = "select format('%s: %s of %s %s', event ->> 'reservation', event -> 'units', event ->> 'sku',
-                               event ->> 'result')
-                 from notes order by id";
-    Ok(query_as(notes).fetch_all(&shipping.db).await?)
+pub async fn start() -> Result<Service> {
+    Service::start("shipping", [SCHEMA; 3], SECTIONS).await
+}
+
+pub async fn take_note(db: &mut Database, message: &Message) -> Result<()> {
+    let Event { reservation, sku, units, result } = serde_json::from_str(&message.payload)?;
+    let note = format!("{reservation}: {units} of {sku} {result}");
+    db.run("insert into notes values (?, ?)", &[json!(message.id), json!(note)]).await
+}
+
+pub async fn notes(shipping: &Service) -> Result<Vec<String>> {
+    Ok(shipping.connect().await?.read("select note from notes order by id", &[], ["note"]).await?.concat())
 }

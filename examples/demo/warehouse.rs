@@ -1,12 +1,17 @@
-//! The first service: the example worker, with the examples' own schema and config.
+//! The first service: it reserves stock as the example workers do, with their schema and config.
 
-use crate::service::{Service, until};
+use crate::{
+    database::Database,
+    service::{Service, until},
+    worker::{self, Message},
+};
 use anyhow::{Context, Result};
 use lapin::{BasicProperties, Channel};
+use serde::Deserialize;
 use serde_json::json;
-use sqlx::query_scalar;
 
-const SCHEMA: &str = include_str!("../schema.sql");
+const SCHEMAS: [&str; 3] =
+    [include_str!("../schema.sql"), include_str!("../schema_mysql.sql"), include_str!("../schema_sqlite.sql")];
 const CONFIG: &str = include_str!("../postbox.toml");
 
 pub struct Reservation {
@@ -17,20 +22,38 @@ pub struct Reservation {
 
 pub async fn start() -> Result<Service> {
     let sections = CONFIG.find("[inbox.").context("examples/postbox.toml has no inbox")?;
-    let mut warehouse = Service::start("warehouse", SCHEMA, &CONFIG[sections..]).await?;
-    warehouse.start_worker()?;
-    Ok(warehouse)
+    Service::start("warehouse", SCHEMAS, &CONFIG[sections..]).await
+}
+
+/// Too little stock is a result like any other. Only what cannot be handled is an error.
+pub async fn reserve(db: &mut Database, message: &Message) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Wanted {
+        sku: String,
+        units: i32,
+    }
+    let Wanted { sku, units } = serde_json::from_str(&message.payload)?;
+    // The inbox hands out one message at a time for each SKU, so nothing changes this stock in between.
+    let enough = "select 1 from stock where sku = ? and units >= ?";
+    let result =
+        if db.read(enough, &[json!(sku), json!(units)], []).await?.is_empty() { "refused" } else { "reserved" };
+    if result == "reserved" {
+        db.run("update stock set units = units - ? where sku = ?", &[json!(units), json!(sku)]).await?;
+    }
+    let record = "insert into reservations (message_id, sku, units, result) values (?, ?, ?, ?)";
+    db.run(record, &[json!(message.message_id), json!(sku), json!(units), json!(result)]).await?;
+    let event = json!({ "reservation": message.message_id, "sku": sku, "units": units, "result": result });
+    worker::send(db, "stock-events", &event, &sku).await
 }
 
 pub async fn stock(warehouse: &Service) -> Result<String> {
-    let levels = query_scalar("select string_agg(sku || ' has ' || units, ', ' order by sku) from stock");
-    Ok(levels.fetch_one(&warehouse.db).await?)
+    let levels = warehouse.connect().await?.read("select * from stock order by sku", &[], ["sku", "units"]).await?;
+    Ok(levels.iter().map(|level| level.join(" has ")).collect::<Vec<_>>().join(", "))
 }
 
 /// The worker sends one event with each result.
 pub async fn events_sent(warehouse: &Service) -> Result<usize> {
-    let count: i64 = query_scalar("select count(*) from reservations").fetch_one(&warehouse.db).await?;
-    Ok(count.try_into()?)
+    Ok(warehouse.connect().await?.read("select 1 from reservations", &[], []).await?.len())
 }
 
 /// Publishes the reservation, and says what became of it.
@@ -42,20 +65,23 @@ pub async fn deliver(warehouse: &Service, broker: &Channel, reservation: &Reserv
     let changed = async || Ok(Some(Intake::of(warehouse).await?).filter(|now| *now != before));
     let after = until("the sidecar has stored the message", changed).await?;
 
-    let outcome = if after.duplicates > before.duplicates {
-        "select format('a duplicate: acked and counted, and the inbox has %s row for it', count(*))
-         from postbox.inbox_messages where message_id = $1"
+    let (mut db, id) = (warehouse.connect().await?, [json!(reservation.id)]);
+    if after.duplicates > before.duplicates {
+        let rows = db.read("select 1 from postbox.inbox_messages where message_id = ?", &id, []).await?.len();
+        return Ok(format!("a duplicate: acked and counted, and the inbox has {rows} row for it"));
     } else if after.quarantined > before.quarantined {
-        "select format('quarantined as a %s, for an operator', reason)
-         from postbox.quarantined_messages where message_id = $1"
-    } else {
-        "select case m.state when 'done' then format('done: the worker recorded \"%s\", and sent an event', r.result)
-                else format('dead after %s attempts, each rolled back, with the error kept', m.attempts) end
-         from postbox.inbox_messages m left join reservations r on r.message_id = m.message_id
-         where m.message_id = $1 and m.state in ('done', 'dead')"
-    };
-    let settled = async || Ok(query_scalar(outcome).bind(reservation.id).fetch_optional(&warehouse.db).await?);
-    until("the worker has finished with the message", settled).await
+        let reason =
+            db.read("select * from postbox.quarantined_messages where message_id = ?", &id, ["reason"]).await?;
+        return Ok(format!("quarantined as a {}, for an operator", reason.concat().concat()));
+    }
+    let end = "select state, attempts from postbox.inbox_messages where message_id = ? and state in ('done', 'dead')";
+    let ended = async || Ok(db.read(end, &id, ["state", "attempts"]).await?.pop());
+    let [state, attempts] = until("the worker has finished with the message", ended).await?;
+    if state == "dead" {
+        return Ok(format!("dead after {attempts} attempts, each rolled back, with the error kept"));
+    }
+    let result = db.read("select * from reservations where message_id = ?", &id, ["result"]).await?;
+    Ok(format!("done: the worker recorded \"{}\", and sent an event", result.concat().concat()))
 }
 
 /// The sidecar's counts of deliveries. A duplicate leaves no other trace.

@@ -54,19 +54,26 @@ def survivors(tmp_path):
     return found
 
 
-def test_demo_tells_what_became_of_each_message(start_demo, tmp_path):
-    demo, output = start_demo()
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [([], "SQLite"), (["postgres"], "PostgreSQL"), (["mysql"], "MySQL"), (["mariadb"], "MariaDB")],
+)
+def test_demo_tells_what_became_of_each_message(start_demo, tmp_path, arguments, name):
+    demo, output = start_demo(*arguments)
     assert demo.wait(1200) == 0, output()
+    assert f"its own {name} database" in output()
     for line in STORY:
         assert re.search(line, output()), output()
     until("its processes have ended", lambda: not survivors(tmp_path), seconds=10)
 
 
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["ctrl-c", "kill"]
+    ("send", "number", "arguments"),
+    [(os.killpg, signal.SIGINT, []), (os.kill, signal.SIGTERM, ["postgres"]), (os.killpg, signal.SIGINT, ["mysql"])],
+    ids=["ctrl-c", "kill-postgres", "ctrl-c-mysql"],
 )
-def test_demo_stays_until_it_is_stopped(start_demo, tmp_path, send, number):
-    demo, output = start_demo("--stay")
+def test_demo_stays_until_it_is_stopped(start_demo, tmp_path, send, number, arguments):
+    demo, output = start_demo(*arguments, "--stay")
     until("it invites", lambda: "Ctrl-C" in output() or demo.poll() is not None, seconds=1200)
     assert get(re.search(r"page: +(\S+)", output())[1])[0] == 200
     command = shlex.split(re.search(r"terminal: +(.+)", output())[1])
