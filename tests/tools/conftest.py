@@ -5,6 +5,12 @@ from world import World
 
 
 @pytest.fixture
-def world(tmp_path):
-    with World(tmp_path) as made:
+def engine():
+    """The kind of database. A test chooses others with parametrize."""
+    return "postgres"
+
+
+@pytest.fixture
+def world(tmp_path, engine):
+    with World(tmp_path, engine) as made:
         yield made

@@ -10,8 +10,8 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import databases
 import pika
-import psycopg
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ["POSTBOX_TEST_BINARY"]
@@ -51,15 +51,12 @@ class Sidecar:
 class World(contextlib.ExitStack):
     """`name` is unique: it names the database, and replaces {q} in a config, for queues and exchanges."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, engine="postgres"):
         super().__init__()
         self.directory, self.name = directory, f"t{secrets.token_hex(6)}"
-        server = os.environ["POSTBOX_TEST_DATABASE_URL"]
-        with psycopg.connect(server, autocommit=True) as admin:
-            admin.execute(f"create database {self.name}")
-        self.database_url = f"{server.rsplit('/', 1)[0]}/{self.name}"
+        self.engine, self.database_url = engine, databases.create(engine, self.name, directory)
         self.amqp_url = os.environ["POSTBOX_TEST_AMQP_URL"]
-        self.db = self.enter_context(psycopg.connect(self.database_url, autocommit=True))
+        self.db = self.enter_context(contextlib.closing(databases.connect(self.database_url)))
         broker = self.enter_context(pika.BlockingConnection(pika.URLParameters(f"{self.amqp_url}/%2F?heartbeat=0")))
         self.channel = broker.channel()
         self.channel.confirm_delivery()
@@ -72,10 +69,11 @@ class World(contextlib.ExitStack):
         self.callback(process.kill)
         return process
 
-    def start(self, sections, admin=""):
+    def start(self, sections, admin="", database=""):
         """Writes a config with these inboxes and outboxes, starts a sidecar, and waits until it is healthy."""
         self.config.write_text(
-            '[database]\nurl = "${DATABASE_URL}"\n[broker]\nurl = "${AMQP_URL}"\n[http]\nlisten = "127.0.0.1:0"\n'
+            f'[database]\nurl = "${{DATABASE_URL}}"\n{database}\n'
+            '[broker]\nurl = "${AMQP_URL}"\n[http]\nlisten = "127.0.0.1:0"\n'
             f'[admin]\nlisten = "127.0.0.1:0"\n{admin}\n{sections.replace("{q}", self.name)}'
         )
         log = self.directory / f"sidecar-{secrets.token_hex(3)}.log"

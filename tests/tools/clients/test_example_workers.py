@@ -1,45 +1,48 @@
 """Each worker under examples/, against the real sidecar."""
 
-import os
 import sys
 
-import psycopg
 import pytest
-from toolchains import environment, java, node
+from toolchains import java, node
 from warehouse import Warehouse
+from workers import MysqlWorker, PostgresWorker, SqliteWorker
 from world import ROOT, until
 
+PYTHON = ROOT / "examples/python"
 WORKERS = {
-    "python": lambda: [sys.executable, ROOT / "examples/python/worker.py"],
-    "node": lambda: node(ROOT / "examples/node/worker.js"),
-    "java": lambda: java(ROOT / "examples/java/Worker.java"),
-    "rust": lambda: [ROOT / "target/debug/examples/worker"],
+    "python": ("postgres", PostgresWorker, lambda: [sys.executable, PYTHON / "worker.py"]),
+    "node": ("postgres", PostgresWorker, lambda: node(ROOT / "examples/node/worker.js")),
+    "java": ("postgres", PostgresWorker, lambda: java(ROOT / "examples/java/Worker.java")),
+    "rust": ("postgres", PostgresWorker, lambda: [ROOT / "target/debug/examples/worker"]),
+    "python-mysql": ("mysql", MysqlWorker, lambda: [sys.executable, PYTHON / "worker_mysql.py"]),
+    "python-mariadb": ("mariadb", MysqlWorker, lambda: [sys.executable, PYTHON / "worker_mysql.py"]),
+    "python-sqlite": ("sqlite", SqliteWorker, lambda: [sys.executable, PYTHON / "worker_sqlite.py"]),
 }
-SESSIONS = "from pg_stat_activity where datname = current_database() and application_name = 'worker'"
 
 
 @pytest.fixture(params=WORKERS)
-def start_worker(request, world):
-    def start(poll_seconds):
-        urls = environment(world)
-        urls["DATABASE_URL"] += "?application_name=worker"
-        urls["JDBC_URL"] += "&ApplicationName=worker"
-        variables = {**urls, "PATH": os.environ["PATH"], "POLL_SECONDS": str(poll_seconds)}
-        world.spawn(WORKERS[request.param](), env=variables)
-        idle_session(world)
-
-    return start
+def example(request):
+    return WORKERS[request.param]
 
 
-def idle_session(world, other_than=0):
-    """The worker's session, once it has found the inbox empty."""
-    sql = f"select pid {SESSIONS} and state = 'idle' and query ilike 'commit' and pid <> %s"
-    return until("the worker waits", lambda: world.value(sql, other_than), seconds=30)
+@pytest.fixture
+def engine(example):
+    return example[0]
 
 
-def test_worker(world, start_worker):
-    warehouse = Warehouse(world)
-    start_worker(poll_seconds=3600)  # so that only a notification wakes it
+@pytest.fixture
+def warehouse(world):
+    return Warehouse(world)
+
+
+@pytest.fixture
+def worker(example, warehouse):
+    _, kind, command = example
+    return kind(warehouse, command())
+
+
+def test_worker(world, warehouse, worker):
+    worker.start(poll_seconds=3600)  # so that only a notification, or the sidecar's answer, wakes it
 
     warehouse.order("EVT-47", "SKU-47", 7)
     warehouse.wait("EVT-47", "done")
@@ -56,33 +59,36 @@ def test_worker(world, start_worker):
         assert error in warehouse.message(poison, "reason")
         assert warehouse.message(poison, "attempts") == 3
 
-    waiting = idle_session(world)
-    world.value("select pg_terminate_backend(%s)", waiting)
-    idle_session(world, other_than=waiting)
-
-    with psycopg.connect(world.database_url) as blocker:
-        blocker.execute("lock table reservations")
-        warehouse.order("interrupted", "SKU-47", 2)
-        terminate = f"select pg_terminate_backend(pid, 10000) {SESSIONS} and wait_event_type = 'Lock'"
-        until("the worker is ended halfway through a message", lambda: world.value(terminate))
+    worker.cut_off_while_idle()
+    worker.cut_off_halfway(lambda: warehouse.order("interrupted", "SKU-47", 2))
     warehouse.wait("interrupted", "done")
     assert warehouse.message("interrupted", "attempts") == 1
 
     results = [("EVT-47", 7, "reserved"), ("too-many", 40, "refused"), ("interrupted", 2, "reserved")]
     assert warehouse.stock() == {"SKU-47": 10, "SKU-90": 5}
-    assert world.db.execute("select message_id, units, result from reservations order by id").fetchall() == results
+    assert list(world.db.execute("select message_id, units, result from reservations order by id")) == results
     assert warehouse.published_json() == [
         {"reservation": name, "sku": "SKU-47", "units": units, "result": result} for name, units, result in results
     ]
 
 
-def test_worker_finds_a_message_without_a_notification(world, start_worker):
-    warehouse = Warehouse(world)
+def test_worker_finds_a_message_without_a_notification(world, warehouse, worker):
     warehouse.order("EVT-47", "SKU-47", 7)
     # Nothing notifies from here on: the sidecar is gone, and `postbox resume` is not what resumes the inbox.
     warehouse.sidecar.process.kill()
     world.db.execute("update postbox.inboxes set paused = true")
-    start_worker(poll_seconds=1)
+    worker.start(poll_seconds=1)
     assert warehouse.message("EVT-47", "state") == "ready"
     world.db.execute("update postbox.inboxes set paused = false")
     warehouse.wait("EVT-47", "done")
+
+
+@pytest.mark.parametrize("example", [WORKERS["python-sqlite"]], ids=["python-sqlite"])
+def test_worker_outlasts_a_locked_file(world, warehouse, worker):
+    worker.start(poll_seconds=1)
+    world.db.execute("begin immediate")
+    until("the worker gives up on the lock", lambda: "reconnecting: database is locked" in worker.log.read_text())
+    world.db.execute("rollback")
+    warehouse.order("EVT-47", "SKU-47", 7)
+    warehouse.wait("EVT-47", "done")
+    assert warehouse.stock() == {"SKU-47": 12, "SKU-90": 5}

@@ -6,13 +6,17 @@ from world import ROOT, until
 
 
 class Warehouse:
-    def __init__(self, world):
+    def __init__(self, world, **settings):
         self.world, self.events = world, f"{world.name}.events"
-        world.db.execute((ROOT / "examples/schema.sql").read_text())
+        if world.engine == "postgres":
+            world.db.execute((ROOT / "examples/schema.sql").read_text())
+        else:
+            dialect = world.database_url.split(":")[0]
+            world.db.executescript((ROOT / f"examples/schema_{dialect}.sql").read_text())
         inbox = "[inbox.reservations]\n"
         sections = (ROOT / "examples/postbox.toml").read_text().split(inbox)[1]
         sections = sections.replace('exchange = "stock"', 'exchange = "{q}"')
-        self.sidecar = world.start(inbox + 'queue = "{q}"\n' + sections)
+        self.sidecar = world.start(inbox + 'queue = "{q}"\n' + sections, **settings)
         world.channel.queue_declare(self.events, exclusive=True)
         world.channel.queue_bind(self.events, world.name, "stock.changed")
 

@@ -1,6 +1,7 @@
 """Messages in the states that the page shows, put there as a producer and a worker would."""
 
 import json
+import secrets
 
 from world import until
 
@@ -21,20 +22,45 @@ def deliver(world, messages, **properties):
     until("the messages are stored", lambda: arrived(world) >= total)
 
 
+def begin_and_claim(world, inbox):
+    db = world.db
+    if world.engine == "postgres":
+        db.execute("begin")
+        return db.execute("select * from postbox.claim(%s)", [inbox])
+    if world.engine == "sqlite":
+        ticket = secrets.token_hex()
+        db.execute("insert into postbox_next values (%s, 1, %s)", [inbox, ticket])
+        db.execute("begin immediate")
+        db.execute("insert into postbox_claim values (%s)", [ticket])
+        return db.execute("select * from postbox_claimed")
+    ticket = world.value("call postbox_next(%s, 1)", inbox)
+    db.execute("begin")
+    return db.execute("call postbox_claim(%s)", [ticket])
+
+
+def call(world, verb, *arguments):
+    spellings = {"postgres": "select postbox.{}({})", "sqlite": "insert into postbox_{} values ({})"}
+    sql = spellings.get(world.engine, "call postbox_{}({})")
+    return world.value(sql.format(verb, ", ".join(["%s"] * len(arguments))), *arguments)
+
+
 def work(world, verb="complete", error=None, inbox="orders"):
     """Claims the next message, and completes, fails or rejects it. Returns its message id."""
 
     def attempt():
-        with world.db.transaction(force_rollback=verb != "complete"):
-            row = world.db.execute("select id, attempt, message_id from postbox.claim(%s)", [inbox]).fetchone()
-            if row and verb == "complete":
-                world.db.execute("select postbox.complete(%s)", [row[0]])
-        return row
+        claimed = begin_and_claim(world, inbox)
+        names = [column[0] for column in claimed.description]
+        rows = [dict(zip(names, row, strict=True)) for row in claimed.fetchall()]
+        if rows and verb == "complete":
+            call(world, verb, rows[0]["id"])
+        world.db.execute("commit" if verb == "complete" else "rollback")
+        return rows
 
-    row, number, message_id = until("there is a message to claim", attempt)
+    [message] = until("there is a message to claim", attempt)
     if verb != "complete":
-        assert world.value(f"select postbox.{verb}(%s, %s, %s)", row, number, error)
-    return message_id
+        in_time = call(world, verb, message["id"], message["attempt"], error)
+        assert world.value("select in_time from postbox_reported") if world.engine == "sqlite" else in_time
+    return message["message_id"]
 
 
 def kill(world, errors):

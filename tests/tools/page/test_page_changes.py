@@ -8,6 +8,7 @@ from world import until
 pytest_plugins = ["browsing"]
 
 
+@pytest.mark.parametrize("engine", ["postgres", "mariadb", "sqlite"])
 def test_a_dead_message_is_found_retried_and_handled_and_its_key_goes_on(world, visit):
     sidecar = world.start(ORDERS)
     deliver(world, [("EVT-47", {"sku": "A"}), ("EVT-48", {"sku": "A"})])
