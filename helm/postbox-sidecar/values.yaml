@@ -11,7 +11,7 @@ image:
   pullSecrets: [] # names
 
 # url_secret, or a url without a password. Optional: password_secret, tls: {ca_secret, cert_secret, key_secret},
-# and for the database migrate and connections.
+# and for the database migrate and connections. The database's URL starts with postgres://, mysql:// or sqlite://.
 database: {}
 broker: {}
 
@@ -31,6 +31,9 @@ name: ""
 # For ${NAME} in the config. A container's env list.
 env: []
 
+# For SQLite: the pod's volume with the application's file, mounted as a whole directory. A container's volumeMounts.
+volumeMounts: []
+
 resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 512Mi}
@@ -43,6 +46,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 
 # A Job that runs `postbox migrate` before each install and upgrade. With it, database.migrate defaults to false.
+# Not for SQLite.
 migration:
   enabled: false
   database: {}      # another login, such as the schema's owner. By default the sidecar's

@@ -1,7 +1,7 @@
 apiVersion: v2
 type: application
 name: postbox
-description: A transactional inbox and outbox between RabbitMQ and PostgreSQL, alone or beside your application
+description: A transactional inbox and outbox between RabbitMQ and your database, alone or beside your application
 version: 0.1.0
 appVersion: 0.1.0
 dependencies:

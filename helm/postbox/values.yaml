@@ -2,6 +2,7 @@
 postbox: {}
 
 replicas: 1
+strategy: {}  # {type: Recreate} for SQLite, whose file only one node may have open
 
 # Your application's container, with any of a container's fields. With an image, postbox is its sidecar.
 app:

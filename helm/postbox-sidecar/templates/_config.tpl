@@ -78,6 +78,13 @@ KEY_file, and `secrets` gains that file. postbox looks for a relative path besid
 {{- if and .Values.postbox.migration.enabled (not (hasKey $sections.database "migrate")) -}}
   {{- $_ := set $sections.database "migrate" false -}}
 {{- end -}}
+{{- if hasPrefix "sqlite:" (toString $sections.database.url) -}}
+  {{- if .Values.postbox.migration.enabled -}}
+    {{- fail "postbox.migration is not for SQLite: the Job has no access to the file, so the sidecar migrates it" -}}
+  {{- else if not .Values.postbox.volumeMounts -}}
+    {{- fail "SQLite needs postbox.volumeMounts, with the volume that holds the application's file" -}}
+  {{- end -}}
+{{- end -}}
 {{- $admin := $sections.admin -}}
 {{- $exposed := and $admin.listen (not (regexMatch `^(127\.|localhost:|\[::1\])` $admin.listen)) -}}
 {{- if and $exposed (dig "enabled" true $admin) (not $admin.token_secret) -}}

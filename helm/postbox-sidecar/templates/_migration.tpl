@@ -35,6 +35,8 @@ spec:
       tolerations: {{- toYaml $migration.tolerations | nindent 8 }}
       containers:
         - {{ include "postbox.containerBase" . | indent 10 | trim }}
+          volumeMounts:
+            - {{ include "postbox.configMount" . }}
           args:
             - migrate
             {{- range $migration.grant }}

@@ -16,6 +16,9 @@ once the startup probe has seen it pass.
 {{- define "postbox.container" -}}
 - {{ include "postbox.containerBase" . | indent 2 | trim }}
   args: [run]
+  volumeMounts:
+    - {{ include "postbox.configMount" . }}
+    {{- with .Values.postbox.volumeMounts }}{{ toYaml . | nindent 4 }}{{ end }}
   ports:
     - name: postbox
       containerPort: {{ .Values.postbox.http.listen | splitList ":" | last }}
@@ -45,6 +48,10 @@ checksum/postbox: {{ (include "postbox.sidecarFiles" . | fromJson).config | sha2
 postbox: {{ include "postbox.name" . | quote }}
 {{- end -}}
 
+{{- define "postbox.configMount" -}}
+{name: postbox, mountPath: /etc/postbox, readOnly: true}
+{{- end -}}
+
 {{/* What the sidecar and the migration share. */}}
 {{- define "postbox.containerBase" -}}
 {{- $values := .Values.postbox -}}
@@ -58,8 +65,6 @@ image: {{ printf "%s:%s" $repository ($image.tag | default .Subcharts.postbox.Ch
 {{- end }}
 imagePullPolicy: {{ $image.pullPolicy }}
 env: {{- prepend $values.env (dict "name" "POSTBOX_CONFIG" "value" "/etc/postbox/postbox.toml") | toYaml | nindent 2 }}
-volumeMounts:
-  - {name: postbox, mountPath: /etc/postbox, readOnly: true}
 resources: {{- toYaml $values.resources | nindent 2 }}
 securityContext: {{- toYaml $values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError

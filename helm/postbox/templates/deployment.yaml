@@ -3,6 +3,9 @@ kind: Deployment
 metadata: {{- include "postbox.metadata" (dict "root" .) | nindent 2 }}
 spec:
   replicas: {{ int64 .Values.replicas }}
+  {{- with .Values.strategy }}
+  strategy: {{- toYaml . | nindent 4 }}
+  {{- end }}
   selector:
     matchLabels: {{- include "postbox.podLabels" . | nindent 6 }}
   template:

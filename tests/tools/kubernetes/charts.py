@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -31,6 +32,13 @@ def least(**postbox):
 
 def every():
     return yaml.safe_load((HERE / "every-value.yaml").read_text())
+
+
+def on_sqlite():
+    """The values that docs/deployment.md gives for SQLite."""
+    block = re.search(r"^### SQLite\n.*?^```yaml\n(.*?)^```", (ROOT / "docs/deployment.md").read_text(), re.M | re.S)
+    values = yaml.safe_load(block[1])
+    return values | least(**values["postbox"])
 
 
 def render(values, chart=APPLICATION, version=HELM_4):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 
 import pytest
-from charts import APPLICATION, every, helm, least, one, own_chart, render, tool
+from charts import APPLICATION, every, helm, least, on_sqlite, one, own_chart, render, tool
 from world import until
 
 
@@ -100,6 +100,12 @@ def test_the_restricted_level_accepts(cluster, shape, tmp_path):
     options = ["--kubeconfig", cluster.config, "--namespace", "shop", "--dry-run=server"]
     done = helm("install", "orders", chart, *options, values=values)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_restricted_level_accepts_a_shared_sqlite_volume(cluster):
+    objects = render(on_sqlite())
+    done = cluster.try_to_create(objects + pods(objects))
+    assert done.returncode == 0 and done.stdout.count("pod/") == 1, done.stderr
 
 
 def test_the_restricted_level_refuses_a_pod_that_breaks_it(cluster):

@@ -1,17 +1,19 @@
 """The real binary runs with the files, the arguments and the environment that a pod would give it."""
 
+import sqlite3
 import subprocess
 import tomllib
+from contextlib import closing
 
 import pytest
-from charts import HELM_3, HELM_4, every, one, render
+from charts import HELM_3, HELM_4, every, on_sqlite, one, render
 from world import BINARY, Sidecar, get, until
 
 
 def as_kubelet(objects, kind, secrets, directory):
     """Lays out the volume of the Deployment or the Job. Returns its container, command and environment."""
     pod = one(objects, kind)["spec"]["template"]["spec"]
-    [container], [volume] = pod["containers"], pod["volumes"]
+    [container], volume = pod.get("initContainers", pod["containers"]), pod["volumes"][0]
     maps = {item["metadata"]["name"]: item["data"] for item in objects if item["kind"] == "ConfigMap"}
     directory.mkdir()
     for source in volume["projected"]["sources"]:
@@ -71,6 +73,33 @@ def test_the_job_migrates_and_the_sidecar_runs_with_its_own_login(world, tmp_pat
         assert get(sidecar.http + container[probe]["httpGet"]["path"]) == (200, "ok\n")
     assert world.value("select max_pending from postbox.inboxes") == 2**53 - 1
     assert "stock.reservations" in subprocess.check_output([BINARY, "status"], env=environment, text=True)
+
+
+@pytest.mark.parametrize("version", [HELM_3, HELM_4])
+def test_the_sidecar_shares_the_applications_sqlite_volume(world, tmp_path, version):
+    values = on_sqlite()
+    values["postbox"] |= {"http": {"listen": "127.0.0.1:0"}, "admin": {"listen": "127.0.0.1:0"}}
+    values["postbox"]["inboxes"] = {"orders": {"queue": world.name, "declare": {"type": "classic"}}}
+    objects = render(values, version=version)
+    deployment = one(objects, "Deployment")["spec"]
+    pod, secrets = deployment["template"]["spec"], {("broker", "url"): world.amqp_url}
+    container, command, environment = as_kubelet(objects, "Deployment", secrets, tmp_path / "pod")
+    [_, mount], [app] = container["volumeMounts"], pod["containers"]
+    assert [mount] == app["volumeMounts"] and not mount.get("readOnly") and mount["name"] == pod["volumes"][1]["name"]
+    assert container["securityContext"]["readOnlyRootFilesystem"] and deployment["strategy"] == {"type": "Recreate"}
+
+    volume, config = tmp_path / "volume", tmp_path / "pod/postbox.toml"
+    volume.mkdir()
+    config.write_text(config.read_text().replace(f"sqlite://{mount['mountPath']}/", f"sqlite://{volume}/"))
+    assert str(volume) in config.read_text()
+    with (tmp_path / "log").open("w") as log:
+        sidecar = Sidecar(world.spawn(command, env=environment, stderr=log), tmp_path / "log")
+    until("the sidecar is healthy", lambda: get(f"{sidecar.http}/healthz")[0] == 200)
+    world.publish("{}", message_id="EVT-47")
+    with closing(sqlite3.connect(volume / "app.db")) as db:
+        stored = until("it is stored", lambda: db.execute("select message_id from postbox_inbox_messages").fetchall())
+    assert stored == [("EVT-47",)]
+    assert sorted(file.name for file in volume.iterdir()) == ["app.db", "app.db-shm", "app.db-wal"]
 
 
 def test_the_binary_finds_the_tls_files(tmp_path):

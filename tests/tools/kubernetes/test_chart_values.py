@@ -29,6 +29,10 @@ def test_lint(version):
         (least(image={}), "image.repository is required"),
         (least(broker={}), "broker needs a url_secret"),
         (least(broker={"url": "amqp://user:password@rabbit"}), "broker/url"),
+        (least(database={"url": "mysql://user:password@mysql/orders"}), "database/url"),
+        (least(database={"url": "sqlite:///data/app.db"}), "SQLite needs postbox.volumeMounts"),
+        (least(database={"url": "sqlite:///data/app.db"}, migration={"enabled": True}), "not for SQLite"),
+        (least(volumeMounts=[{"name": "data"}]), "mountPath"),
         (least(admin={"listen": "0.0.0.0:9465"}), "token_secret"),
         (least(prometheusRule={"enabled": True, "disabled": ["PostboxDwn"]}), "no alert PostboxDwn"),
     ],
@@ -36,6 +40,12 @@ def test_lint(version):
 def test_wrong_values_are_refused_by_name(values, complaint):
     done = helm("template", APPLICATION, values=values)
     assert done.returncode != 0 and complaint in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("scheme", ["postgres", "mysql", "mariadb"])
+def test_a_url_without_a_password_reaches_the_config(scheme):
+    url = f"{scheme}://orders@database/orders"
+    assert f'url = "{url}"' in one(render(least(database={"url": url})), "ConfigMap")["data"]["postbox.toml"]
 
 
 def test_only_a_changed_config_replaces_the_pods():
