@@ -1,9 +1,12 @@
 //! What the broker allows, and what hand-written code gets. Each returns messages a second.
 
-use crate::{support::World, workload::Load};
+use crate::{
+    support::{Engine, World},
+    workload::Load,
+};
 use futures_util::StreamExt;
 use lapin::{Consumer, message::Delivery, options::BasicAckOptions};
-use sqlx::{PgPool, postgres::PgPoolOptions};
+use sqlx::{MySqlPool, PgPool, QueryBuilder, SqlitePool, pool::PoolOptions};
 use std::{collections::VecDeque, time::Instant};
 
 /// Pipelined confirms and no database: the ceiling for a relay.
@@ -30,11 +33,63 @@ async fn consumer(world: &World, prefetch: u16) -> Consumer {
     channel.basic_consume(world.queue.as_str().into(), "".into(), Default::default(), Default::default()).await.unwrap()
 }
 
-async fn bare_table(world: &World, connections: u32) -> PgPool {
-    world.db.run("create table bare (id text primary key, payload bytea)").await;
-    let options =
-        PgPoolOptions::new().max_connections(connections).min_connections(connections).test_before_acquire(false);
-    options.connect(&world.database_url).await.unwrap()
+/// A table with one index.
+enum Bare {
+    Postgres(PgPool),
+    Mysql(MySqlPool),
+    Sqlite(SqlitePool),
+}
+
+impl Bare {
+    async fn new(world: &World, connections: u32) -> Self {
+        fn options<D: sqlx::Database>(connections: u32) -> PoolOptions<D> {
+            PoolOptions::new().max_connections(connections).min_connections(connections).test_before_acquire(false)
+        }
+        let (url, engine) = (&world.database_url, world.db.engine);
+        let columns = engine.pick(
+            "text primary key, payload bytea",
+            "varbinary(255) primary key, payload longblob",
+            "text primary key, payload blob",
+        );
+        world
+            .db
+            .run(&format!("{}create table bare (id {columns})", engine.pick("", "", "pragma journal_mode = wal; ")))
+            .await;
+        match engine {
+            Engine::Postgres => Self::Postgres(options(connections).connect(url).await.unwrap()),
+            Engine::Mysql => Self::Mysql(options(connections).connect(url).await.unwrap()),
+            // It has one writer, and more connections would only wait for each other.
+            Engine::Sqlite => Self::Sqlite(options(1).connect(url).await.unwrap()),
+        }
+    }
+
+    async fn insert(&self, batch: &[Delivery]) {
+        macro_rules! values {
+            ($pool:expr, $insert:literal) => {{
+                let mut insert = QueryBuilder::new($insert);
+                insert.push_values(batch, |mut row, delivery| {
+                    row.push_bind(id(delivery)).push_bind(&delivery.data);
+                });
+                insert.build().execute($pool).await.map(drop)
+            }};
+        }
+        let inserted = match (self, batch) {
+            (Self::Postgres(pool), [one]) => {
+                let insert = sqlx::query("insert into bare values ($1, $2) on conflict do nothing");
+                insert.bind(id(one)).bind(&one.data).execute(pool).await.map(drop)
+            }
+            (Self::Postgres(pool), _) => {
+                let insert = sqlx::query(
+                    "insert into bare select * from unnest($1::text[], $2::bytea[]) on conflict do nothing",
+                );
+                let bodies: Vec<_> = batch.iter().map(|delivery| &delivery.data[..]).collect();
+                insert.bind(batch.iter().map(id).collect::<Vec<_>>()).bind(bodies).execute(pool).await.map(drop)
+            }
+            (Self::Mysql(pool), _) => values!(pool, "insert ignore into bare "),
+            (Self::Sqlite(pool), _) => values!(pool, "insert or ignore into bare "),
+        };
+        inserted.unwrap();
+    }
 }
 
 fn id(delivery: &Delivery) -> &str {
@@ -43,11 +98,10 @@ fn id(delivery: &Delivery) -> &str {
 
 /// One insert and one ack for each message, on 16 connections.
 pub async fn hand_written(world: &World, load: Load) -> f64 {
-    let (pool, began) = (&bare_table(world, 16).await, Instant::now());
+    let (table, began) = (&Bare::new(world, 16).await, Instant::now());
     let store = async |delivery: lapin::Result<Delivery>| {
         let delivery = delivery.unwrap();
-        let insert = sqlx::query("insert into bare values ($1, $2) on conflict do nothing");
-        insert.bind(id(&delivery)).bind(&delivery.data).execute(pool).await.unwrap();
+        table.insert(std::slice::from_ref(&delivery)).await;
         delivery.ack(Default::default()).await.unwrap();
     };
     consumer(world, 250).await.take(load.count).for_each_concurrent(16, store).await;
@@ -56,15 +110,12 @@ pub async fn hand_written(world: &World, load: Load) -> f64 {
 
 /// One ack for each batch and, with `insert`, one insert into a table with one index: the ceiling for an inbox.
 pub async fn batched(world: &World, load: Load, insert: bool) -> f64 {
-    let (pool, began) = (bare_table(world, 1).await, Instant::now());
+    let (table, began) = (Bare::new(world, 1).await, Instant::now());
     let width = ((32 << 20) / load.bytes).min(500);
     let mut batches = consumer(world, width as u16 * 4).await.take(load.count).map(Result::unwrap).ready_chunks(width);
     while let Some(batch) = batches.next().await {
         if insert {
-            let insert =
-                sqlx::query("insert into bare select * from unnest($1::text[], $2::bytea[]) on conflict do nothing");
-            let bodies: Vec<_> = batch.iter().map(|delivery| &delivery.data[..]).collect();
-            insert.bind(batch.iter().map(id).collect::<Vec<_>>()).bind(bodies).execute(&pool).await.unwrap();
+            table.insert(&batch).await;
         }
         batch.last().unwrap().ack(BasicAckOptions { multiple: true }).await.unwrap();
     }

@@ -67,22 +67,16 @@ async fn relay_by(contender: &str, load: Load, peak_mib: &mut f64) -> f64 {
     rate
 }
 
-pub async fn ingest() {
+pub async fn ingest(load: Load) {
     let ours = ["postbox", "postbox, 1,000 keys and JSON selectors", "postbox, all duplicates"];
     let (names, mut peak) = ([&["hand-written", "bare batched insert", "consume only"][..], &ours].concat(), 0.0);
-    compare("Broker to inbox, messages a second", &names, 2, async |name| {
-        ingest_by(name, Load::USUAL, &mut peak).await
-    })
-    .await;
+    compare("Broker to inbox, messages a second", &names, 2, async |name| ingest_by(name, load, &mut peak).await).await;
     println!("  peak memory {peak:.0} MiB");
 }
 
-pub async fn relay() {
+pub async fn relay(load: Load) {
     let (names, mut peak) = (["publish only", "postbox", "postbox, 1,000 keys", "postbox, one key"], 0.0);
-    compare("Outbox to broker, messages a second", &names, 1, async |name| {
-        relay_by(name, Load::USUAL, &mut peak).await
-    })
-    .await;
+    compare("Outbox to broker, messages a second", &names, 1, async |name| relay_by(name, load, &mut peak).await).await;
     println!("  peak memory {peak:.0} MiB");
 }
 
@@ -90,7 +84,7 @@ pub async fn sizes() {
     for (count, bytes, queue_type) in
         [(100_000, 100, "classic"), (20_000, 16 << 10, "quorum"), (400, 1 << 20, "quorum")]
     {
-        let (load, mut peak) = (Load { count, bytes, queue_type }, 0.0);
+        let (load, mut peak) = (Load { count, bytes, queue_type, server: None }, 0.0);
         let title = |way| format!("{way}, {bytes} bytes, {queue_type} queue, messages a second");
         compare(&title("Broker to inbox"), &["bare batched insert", "postbox"], 1, async |name| {
             ingest_by(name, load, &mut peak).await

@@ -1,4 +1,4 @@
-//! `cargo bench [-- PART...]`: postbox beside its ceilings and baselines, on the same servers in one run.
+//! `cargo bench [-- PART... DATABASE...]`: postbox beside its ceilings and baselines, on the same servers in one run.
 //! docs/speed.md has the method.
 
 mod baselines;
@@ -9,41 +9,73 @@ mod sql;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/suite/support/mod.rs"]
 mod support;
+mod tickets;
 mod timing;
 mod workload;
 
 use std::{os::unix::process::CommandExt, process::Command};
+use workload::Load;
 
 const USUAL: [&str; 6] = ["ingest", "relay", "claim", "send", "latency", "idle"];
+const DATABASES: [&str; 4] = ["postgres", "mariadb", "mysql", "sqlite"];
+/// The others run only on PostgreSQL.
+const EVERYWHERE: [&str; 4] = ["ingest", "relay", "claim", "operator"];
 /// These take minutes each, and up to 5 GB of disk.
 const LONG: [&str; 4] = ["sizes", "strain", "operator", "takeover"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let mut parts: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    if let Some(unknown) = parts.iter().find(|part| !USUAL.iter().chain(&LONG).any(|known| known == part)) {
-        eprintln!("no part `{unknown}`; the usual ones are {USUAL:?}, and the long ones {LONG:?}");
+    if let Some(unknown) =
+        parts.iter().find(|part| !USUAL.iter().chain(&LONG).chain(&DATABASES).any(|known| known == part))
+    {
+        eprintln!(
+            "no part `{unknown}`; the usual ones are {USUAL:?}, the long ones {LONG:?}, and the databases {DATABASES:?}"
+        );
         std::process::exit(2);
     }
     if std::env::var_os("POSTBOX_TEST_DIR").is_none() {
         let with_servers = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-servers");
-        panic!("{}", Command::new(with_servers).args(std::env::args()).exec());
+        panic!("{}", Command::new(with_servers).env_remove("POSTBOX_DATABASE").args(std::env::args()).exec());
+    }
+    let mut databases: Vec<_> = parts.extract_if(.., |word| DATABASES.contains(&&**word)).collect();
+    if databases.is_empty() {
+        databases = ["postgres", "mariadb", "sqlite"].map(String::from).into();
     }
     if parts.is_empty() {
         parts = USUAL.map(String::from).into();
     }
-    for part in parts {
-        match part.as_str() {
-            "ingest" => broker::ingest().await,
-            "relay" => broker::relay().await,
-            "claim" => sql::claim().await,
-            "send" => sql::send().await,
-            "takeover" => timing::takeover().await,
-            "latency" => timing::latency().await,
-            "idle" => timing::idle().await,
-            "sizes" => broker::sizes().await,
-            "strain" => sql::strain().await,
-            _ => operator::commands().await,
+    for database in databases {
+        let (server, url) = match &*database {
+            "postgres" => (None, None),
+            "sqlite" => (None, Some("sqlite:///".to_owned())),
+            kind => {
+                let server = support::Server::new(kind).start_with("").await;
+                let url = server.url.clone();
+                (Some(server), Some(url))
+            }
+        };
+        println!("\n== {database}");
+        let load = Load { server: url.map(|url| &*url.leak()), ..Load::USUAL };
+        for part in parts.iter().filter(|part| load.server.is_none() || EVERYWHERE.contains(&part.as_str())) {
+            run(part, load).await;
         }
+        drop(server);
+    }
+}
+
+async fn run(part: &str, load: Load) {
+    match part {
+        "ingest" => broker::ingest(load).await,
+        "relay" => broker::relay(load).await,
+        "claim" if load.server.is_some() => tickets::claim(load).await,
+        "claim" => sql::claim().await,
+        "send" => sql::send().await,
+        "takeover" => timing::takeover().await,
+        "latency" => timing::latency().await,
+        "idle" => timing::idle().await,
+        "sizes" => broker::sizes().await,
+        "strain" => sql::strain().await,
+        _ => operator::commands(load).await,
     }
 }

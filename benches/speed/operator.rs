@@ -21,14 +21,14 @@ async fn time(what: &str, mut run: impl AsyncFnMut()) {
     println!("  {what:60} {:6.0}", quantile(&mut milliseconds, 0.5));
 }
 
-pub async fn commands() {
-    let world = Load::USUAL.world().await;
+pub async fn commands(load: Load) {
+    let world = load.world().await;
     install(&world, &inbox(""));
     for _ in 0..10 {
         fill_inbox(&world.db, KEPT / 10, "done", None).await;
         fill_inbox(&world.db, DEAD / 10, "dead", None).await;
     }
-    world.db.run("checkpoint").await;
+    world.db.run(world.db.engine.pick("checkpoint", "do 0", "pragma wal_checkpoint(truncate)")).await;
     let sidecar = world.replica().await;
     let last = async |rows| {
         world.db.value::<String>(&format!("select message_id from postbox.messages where id = {rows}")).await

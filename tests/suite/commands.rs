@@ -144,7 +144,7 @@ async fn a_bulk_change_needs_a_filter_and_consent() {
     // `script` gives the command a terminal.
     let answer = |typed: &str| {
         let dialogue =
-            format!("echo {typed} | script --quiet --return --command '{BINARY} retry --tenant globex' /dev/null");
+            format!("echo {typed} | script --quiet --return --command '{} retry --tenant globex' /dev/null", binary());
         Ran::from(std::process::Command::new("sh").args(["-c", &dialogue]).env("POSTBOX_CONFIG", world.config_path()))
     };
     answer("n").expect(4, &["EVT-3", "Really retry 1 message?"]);

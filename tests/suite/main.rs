@@ -9,7 +9,6 @@ mod check;
 mod claims;
 mod commands;
 mod config;
-mod faults;
 mod http;
 mod identity;
 mod intake;

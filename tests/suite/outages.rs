@@ -66,7 +66,16 @@ async fn a_broker_crash_is_survived_in_both_directions() {
 
 #[tokio::test]
 async fn memory_is_bounded_by_bytes_while_a_dependency_is_down() {
-    const LARGE: usize = 300;
+    pass_large_bodies_through_outages(300).await;
+}
+
+#[tokio::test]
+#[ignore = "second tier: it writes several gigabytes"]
+async fn memory_is_bounded_by_bytes_with_two_gigabytes_waiting() {
+    pass_large_bodies_through_outages(2000).await;
+}
+
+async fn pass_large_bodies_through_outages(count: usize) {
     let mut world = World::new().await;
     let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
     [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
@@ -75,14 +84,25 @@ async fn memory_is_bounded_by_bytes_while_a_dependency_is_down() {
     world.publish((0..100).map(|n| message(format!("small {n}"), "{}"))).await;
     world.until_stored(100).await;
     proxies[0].set(Flow::Cut);
-    world.publish((0..LARGE).map(|n| message(n, vec![b'x'; 1 << 20]))).await;
+    for first in (0..count).step_by(100) {
+        world.publish((first..first + 100).map(|n| message(n, vec![b'x'; 1 << 20]))).await;
+    }
     sidecar.until_state("orders", "cannot store messages").await;
     proxies[0].set(Flow::Open);
-    world.until_stored(100 + LARGE).await;
+    let until_stored = async |first: usize| {
+        for wanted in (first + 100..=first + count).step_by(100) {
+            until("more are stored", async || sidecar.metric(&["accepted"]).await >= Some(wanted as f64)).await;
+        }
+    };
+    until_stored(100).await;
 
+    proxies[1].set(Flow::Cut);
     let large = format!("{}, 'text/plain'", world.db.filler(1 << 20));
-    world.db.fill_with(LARGE..2 * LARGE, "payload, content_type", &large).await;
-    world.until_stored(100 + 2 * LARGE).await;
+    for first in (count..2 * count).step_by(100) {
+        world.db.fill_with(first..first + 100, "payload, content_type", &large).await;
+    }
+    proxies[1].set(Flow::Open);
+    until_stored(100 + count).await;
     assert!(sidecar.memory_mib("VmHWM") < 200.0, "{} MiB", sidecar.memory_mib("VmHWM"));
 }
 
@@ -103,4 +123,30 @@ async fn a_queue_that_does_not_answer_leaves_the_other_inboxes_alone() {
     world.amqp.publish("", "stuck", [message("2", "{}")]).await;
     world.until_stored(2).await;
     assert!(!sidecar.log().contains("lost the connection"));
+}
+
+#[tokio::test]
+async fn an_outage_that_outlasts_the_ack_timeout_loses_nothing_under_the_default_delivery_limit() {
+    let broker = Server::new("rabbitmq");
+    std::fs::write(broker.dir.join("advanced.config"), "[{rabbit, [{channel_tick_interval, 100}]}].").unwrap();
+    let broker = broker.start_with("consumer_timeout = 500").await;
+    let mut world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
+    let proxy = Proxy::to(&world.database_url).await;
+    world.database_url = proxy.url.clone();
+    world.amqp.declare(&world.queue, &[("x-queue-type", "quorum")]).await;
+    let sidecar = world.start_inbox("").await;
+    proxy.set(Flow::Cut);
+    world.publish((0..100).map(|n| message(n, "{}"))).await;
+    let timeouts = || std::fs::read_to_string(broker.dir.join("server.log")).unwrap().matches("has timed out").count();
+    until("the broker takes them back", async || timeouts() > 0).await;
+    // Long enough for 30 more timeouts, and then as many restarts.
+    tokio::time::sleep(std::time::Duration::from_secs(18)).await;
+    drop(sidecar);
+    for _ in 0..30 {
+        world.launch(&[]).await.until_state("consumer", "active").await;
+    }
+    proxy.set(Flow::Open);
+    let _sidecar = world.replica().await;
+    world.until_stored(100).await;
+    assert_eq!(timeouts(), 1);
 }

@@ -68,7 +68,7 @@ begin
     limit 2000 for update /*!80000 of v */ skip locked) l;
   select json_arrayagg((
     select if(h.state = 'held', h.id, null) from postbox_unfinished h force index (postbox_lanes)
-    where h.inbox_id = box and h.lane = v.lane order by h.turn limit 1))
+    where h.inbox_id = box and h.lane = v.lane order by h.lane, h.turn limit 1))
   into heads from json_table(marks, '$[*]' columns (n bigint path '$')) t
   straight_join postbox_vacated v force index (primary) on v.n = t.n;
   call postbox_lock(heads, 'held', 2000, null);

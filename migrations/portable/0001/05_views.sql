@@ -60,7 +60,8 @@ select [time a.at] as at, [text a.actor] as actor, [text a.role] as role, [text 
        [text a.detail] as detail
 from postbox_audit a join postbox_migrations v on v.version = 1;
 
--- Each LIMIT keeps a subquery from being run once for each use of its result.
+-- MySQL sorts in a correlated subquery unless its ORDER BY begins with the correlated column.
+-- Each outer LIMIT keeps a subquery from being run once for each use of its result.
 [create view] postbox_status as
 select [text 'inbox'] as side, [text f.name] as name, f.paused, f.unfinished - f.dead as pending, f.waiting, f.dead,
        f.quarantined, f.held_keys,
@@ -81,10 +82,12 @@ from (
            select count(u.lane) from postbox_unfinished u [index postbox_due]
            where u.inbox_id = i.id and u.state = 'waiting' and u.due_at > [now]) else 0 end as held_keys,
          (select u.due_at from postbox_unfinished u [index postbox_due]
-          where u.inbox_id = i.id and u.state = 'waiting' and u.due_at <= [now] order by u.due_at limit 1) as retry_since,
+          where u.inbox_id = i.id and u.state = 'waiting' and u.due_at <= [now]
+            order by u.inbox_id, u.due_at limit 1) as retry_since,
          (select m.received_at from postbox_messages m where m.id = (
             select u.id from postbox_unfinished u [index postbox_due]
-            where u.inbox_id = i.id and u.state = 'ready' order by u.due_at, u.id limit 1)) as ready_since,
+            where u.inbox_id = i.id and u.state = 'ready'
+            order by u.inbox_id, u.due_at, u.id limit 1)) as ready_since,
          (select group_concat(distinct s.host) from postbox_leases l join postbox_sidecars s on s.id = l.holder
           where l.name = 'subscribed ' || i.name || ' ' || s.id and s.expires_at > [now]) as active,
          exists (select 1 from postbox_leases l join postbox_sidecars s on s.id = l.holder
@@ -106,10 +109,11 @@ from (
           where o.outbox = b.name and o.lane is not null and o.state in ('waiting', 'dead') and o.attempts > 0)
            as held_keys,
          (select o.due_at from postbox_outbox o [index postbox_outbox_due]
-          where o.outbox = b.name and o.state = 'waiting' and o.due_at <= [now] order by o.due_at limit 1)
-           as retry_since,
+          where o.outbox = b.name and o.state = 'waiting' and o.due_at <= [now]
+          order by o.outbox, o.due_at limit 1) as retry_since,
          (select o.created_at from postbox_outbox o [index postbox_outbox_due]
-          where o.outbox = b.name and o.state = 'ready' order by o.due_at, o.id limit 1) as ready_since,
+          where o.outbox = b.name and o.state = 'ready'
+          order by o.outbox, o.due_at, o.id limit 1) as ready_since,
          (select s.host from postbox_leases l join postbox_sidecars s on s.id = l.holder
           where l.name = 'relay ' || b.name and s.expires_at > [now]) as active,
          exists (select 1 from postbox_leases l join postbox_sidecars s on s.id = l.holder

@@ -37,6 +37,10 @@ begin
   end if;
 end $$;
 
+-- A stricter setting stays.
+create function postbox.commit_durably() returns text language sql
+return case when current_setting('synchronous_commit') = 'off' then set_config('synchronous_commit', 'on', true) end;
+
 -- Promotes the first held message of each vacated key that is still free. The caller has the intake lock.
 create function postbox.recheck_keys(box int, after_turn bigint, out rechecked int, out promoted int)
 language plpgsql as $$
@@ -95,9 +99,7 @@ declare
   lanes    text[];
   promoted int := 0;
 begin
-  if current_setting('synchronous_commit') = 'off' then  -- a crash would lose what was acked
-    perform set_config('synchronous_commit', 'on', true);
-  end if;
+  perform postbox.commit_durably();
   if ordered or as_new then
     perform pg_advisory_xact_lock(postbox.lock_class('intake'), box);
   else

@@ -146,6 +146,12 @@ begin
     update postbox.outbox o set state = 'held', lane = postbox.lane(o.tenant, o.ordering_key)
     where o.id = any (ready.blocked);
   end if;
+  -- With synchronous_commit off, an application's row can be read before it is durable, and a crash could then undo
+  -- a transaction that has been published. This lock is a write, so our commit waits until all before it is durable.
+  if (due.ids || ready.ids) <> '{}' then
+    perform from postbox.outbox_tallies t where t.name = box for update;
+    perform postbox.commit_durably();
+  end if;
   return query
   select o.id, null::bigint, o.attempts, o.state = 'held', o.payload, o.payload_bytes, o.message_id, o.ordering_key,
          o.tenant, o.message_type, o.routing_key, o.headers::text, o.content_type, o.correlation_id,

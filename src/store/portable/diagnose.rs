@@ -72,7 +72,8 @@ async fn mysql(session: &mut Session<'_>, role: &str) -> Result<Vec<Finding>> {
     let replicas = "replication is asynchronous unless it is set up otherwise, and a failover can then lose messages that were acked";
     let has_replicas =
         session.ids(sql!("select 1 from information_schema.processlist where command like 'Binlog Dump%' limit 1"));
-    found.extend(has_replicas.await?.pop().map(|_| Severity::Unknown.finding(SUBJECT, replicas)));
+    // MySQL fails to list its sessions while one of them runs a statement with bytes in it.
+    found.extend(has_replicas.await.unwrap_or_default().pop().map(|_| Severity::Unknown.finding(SUBJECT, replicas)));
     Ok(found)
 }
 

@@ -51,7 +51,7 @@ impl Session<'_> {
                 "from postbox_outbox o [index postbox_outbox_lanes] where o.outbox = ? and o.lane = l.lane and o.state";
             let first = sql!(
                 "select case when coalesce((select o.id {line} = 'waiting' limit 1), (select o.id {line} = 'dead' limit 1))
-                   is null then (select o.id {line} = 'held' order by o.id limit 1) end from (",
+                   is null then (select o.id {line} = 'held' order by o.lane, o.id limit 1) end from (",
                 name,
                 name,
                 name

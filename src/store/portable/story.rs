@@ -73,7 +73,7 @@ fn blocker(side: Side, id: i64) -> Sql<'static> {
         _ => sql!(
             "select h.id, h.state, m.message_id from postbox_unfinished h join postbox_messages m on m.id = h.id
              where h.id = (select (select f.id from postbox_unfinished f [index postbox_lanes]
-                                   where f.inbox_id = u.inbox_id and f.lane = u.lane order by f.turn limit 1)
+                                   where f.inbox_id = u.inbox_id and f.lane = u.lane order by f.inbox_id, f.lane, f.turn limit 1)
                            from postbox_unfinished u where u.id = {id})"
         ),
     }

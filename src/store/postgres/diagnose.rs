@@ -68,8 +68,8 @@ pub async fn findings(pool: &Pool, may_migrate: bool) -> Result<Vec<Finding>> {
     if text("synchronous_commit")? == "off" {
         add(
             Severity::Warning,
-            "synchronous_commit is off. postbox raises it for its own commits, but after a crash the outbox may have \
-             published for an application transaction that is lost: set it to on for the application",
+            "synchronous_commit is off. postbox raises it for its own commits, so nothing is lost or doubled, but a \
+             crash undoes the application's last transactions, and their messages are handled again",
         );
     }
     if flag("async_standby")? {

@@ -262,3 +262,19 @@ async fn the_whole_flow_works_through_pgbouncer_in_transaction_mode() {
     let (sidecar, _standby) = (world.replica().await, world.replica().await);
     whole_flow(&world, &sidecar, &Db::connect(url.as_str()).await).await;
 }
+
+#[tokio::test]
+async fn nothing_is_published_for_a_transaction_that_a_crash_then_loses() {
+    let database = Server::new("postgres").start_with("synchronous_commit = off\nwal_writer_delay = 10s").await;
+    let world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
+    world.start_outbox("").await.stop().await;
+    world.db.run("create table sent (n int)").await;
+    world.db.run("checkpoint").await;
+    let sidecar = world.launch(&[("POSTBOX_FAILPOINT", "after_publish=hang")]).await;
+    sidecar.until_healthy().await;
+    world.db.run("insert into sent values (1); select postbox.send('events', '{}')").await;
+    world.amqp.receive(&world.queue, 1).await;
+    database.run("kill", &[]).await;
+    database.run("start", &[]).await;
+    assert_eq!(world.connect().await.count("sent").await, 1);
+}

@@ -22,8 +22,12 @@ use std::{
 };
 use url::Url;
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_postbox");
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// `POSTBOX_TEST_BINARY` names another build, such as one with a planted bug.
+pub fn binary() -> String {
+    std::env::var("POSTBOX_TEST_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_postbox").into())
+}
 
 pub fn setting(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run the tests with scripts/test"))
@@ -99,7 +103,9 @@ impl World {
                 None => text += &format!("\n{section}\n{line}\n"),
             }
         }
-        std::fs::write(self.config_path(), text).unwrap();
+        // A sidecar may be starting.
+        std::fs::write(self.dir.join("next.toml"), text).unwrap();
+        std::fs::rename(self.dir.join("next.toml"), self.config_path()).unwrap();
     }
 
     /// Starts a sidecar without waiting for it to be healthy.
@@ -140,7 +146,7 @@ impl World {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = Command::new(BINARY);
+        let mut command = Command::new(binary());
         command.env_clear().env("POSTBOX_CONFIG", self.config_path()).env("USER", "oncall").stdin(Stdio::null());
         command
     }

@@ -3,7 +3,7 @@
 use super::{Db, Engine};
 use std::{
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -11,7 +11,7 @@ use std::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream, tcp},
-    sync::{mpsc, watch},
+    sync::{Mutex, mpsc, watch},
     task::JoinHandle,
     time::Instant,
 };
@@ -46,6 +46,9 @@ impl Proxy {
         if Engine::of(target) != Engine::Sqlite {
             url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
         }
+        if Engine::of(target) == Engine::Mysql {
+            url.set_query(Some("ssl-mode=disabled")); // so that a commit can be told from other statements
+        }
         let ((flow, flows), lose_commit) = (watch::channel(Flow::Open), Arc::new(AtomicBool::new(false)));
         let lose = lose_commit.clone();
         let listener = tokio::spawn(async move {
@@ -57,18 +60,18 @@ impl Proxy {
     }
 
     pub fn set(&self, flow: Flow) {
+        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::scope(|scope| drop(scope.spawn(|| runtime().block_on(self.switch(flow)))));
+    }
+
+    /// As `set`, but other tasks run while it waits for SQLite's lock.
+    pub async fn switch(&self, flow: Flow) {
         self.flow.send_replace(flow);
-        let mut lock = self.lock.lock().unwrap();
+        let mut lock = self.lock.lock().await;
         if !matches!(flow, Flow::Cut | Flow::BlackHole) {
             *lock = None;
         } else if Engine::of(&self.url) == Engine::Sqlite && lock.is_none() {
-            let take = async {
-                let db = Db::connect(&self.url).await;
-                db.block_intake().await;
-                db
-            };
-            let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            *lock = Some(std::thread::scope(|scope| scope.spawn(|| runtime().block_on(take)).join().unwrap()));
+            lock.insert(Db::connect(&self.url).await).block_intake().await;
         }
     }
 

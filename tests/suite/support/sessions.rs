@@ -1,6 +1,6 @@
 //! Getting in the way of a database's other sessions.
 
-use super::{Db, Engine};
+use super::{Db, Engine, until};
 
 impl Db {
     /// Keeps every sidecar from storing a batch, until this connection's transaction ends.
@@ -26,7 +26,18 @@ impl Db {
                  and info like '%{mysql}%'"
             ),
         };
-        self.until(&format!("(select count(*) from {waiting}) >= {count}")).await;
+        until("they wait", async || self.sessions(&format!("select 1 from {waiting}")).await.len() >= count).await;
+    }
+
+    /// MySQL fails to list its sessions while one of them runs a statement with bytes in it.
+    async fn sessions(&self, select: &str) -> Vec<i64> {
+        let mut rows = None;
+        until(select, async || {
+            rows = self.attempt(select).await.ok();
+            rows.is_some()
+        })
+        .await;
+        rows.unwrap().iter().map(|row| row.get(0)).collect()
     }
 
     /// Ends each other session of this database for which `chosen` says so.
@@ -37,7 +48,7 @@ impl Db {
             "select id from information_schema.processlist where db = database() and id <> connection_id()",
             "select 1 where 0",
         );
-        for id in self.column::<i64>(others).await.into_iter().filter(|_| chosen()) {
+        for id in self.sessions(others).await.into_iter().filter(|_| chosen()) {
             // It may have ended by itself.
             let _ =
                 self.attempt(&format!("{}({id})", self.engine.pick("select pg_terminate_backend", "kill ", ""))).await;
