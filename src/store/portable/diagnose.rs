@@ -80,6 +80,11 @@ async fn mysql(session: &mut Session<'_>, role: &str) -> Result<Vec<Finding>> {
 async fn sqlite(session: &mut Session<'_>, may_migrate: bool) -> Result<Vec<Finding>> {
     let version = session.row(sql!("select sqlite_version()")).await?.text(0)?;
     let mut found = vec![Severity::Ok.finding(SUBJECT, format!("SQLite {version}"))];
+    // A file that it may only read opens without an error.
+    session.run(sql!("begin immediate")).await?;
+    let written = session.run(sql!("create table postbox_trial (n)")).await;
+    session.run(sql!("rollback")).await.or_else(|error| written.clone().and(Err(error)))?;
+    written?;
     if schema::lacks_wal(session).await? {
         found.push(match may_migrate {
             true => Severity::Warning.finding(

@@ -15,8 +15,10 @@ use sqlx::{
 };
 use std::{sync::Once, time::Duration};
 
-/// A procedure keeps the mode that it was created under.
-pub const SQL_MODE: &str = "set session sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION,PIPES_AS_CONCAT'";
+/// A procedure keeps the mode that it was created under. Without the last part, which MySQL does not know, a GRANT to a
+/// mistyped name would make MariaDB create that user, with no password.
+pub const SQL_MODE: &str = "set session sql_mode = concat('STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION,PIPES_AS_CONCAT', \
+                            if(version() like '%MariaDB%', ',NO_AUTO_CREATE_USER', ''))";
 /// Ends a connection that a lost sidecar has left behind. A live one uses its connections more often.
 const IDLE_SECONDS: u32 = 28_800;
 /// Smaller arguments are written into the statement as hexadecimal, which saves a round trip.
@@ -136,6 +138,7 @@ pub fn classify(refusal: &MySqlDatabaseError) -> Error {
         1021 | 1114 | 1040 | 1203 | 1053 | 1205 | 1213 | 1290 | 1792 | 1836 | 1317 | 1927 | 4031 | 1152..=1161 => {
             Error::Unavailable(message)
         }
+        1133 | 1410 => Error::NeedsOperator("there is no such user: create it first, or name it as USER@HOST".into()),
         _ => Error::NeedsOperator(message),
     }
 }

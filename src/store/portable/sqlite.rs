@@ -115,8 +115,13 @@ pub fn classify(refusal: &SqliteError) -> Error {
         BUSY => {
             Error::Unavailable("the database is locked: another process is keeping a write transaction open".into())
         }
-        // Locked, memory, read-only, I/O, a full disk, cannot open, or a race for the WAL's lock.
-        6..=8 | 10 | 13..=15 => Error::Unavailable(refusal.message().into()),
+        // Read-only, or cannot open.
+        8 | 14 => Error::NeedsOperator(format!(
+            "{}: postbox's user has to be able to write the file, and to create files in its directory",
+            refusal.message()
+        )),
+        // Locked, memory, I/O, a full disk, or a race for the WAL's lock.
+        6 | 7 | 10 | 13 | 15 => Error::Unavailable(refusal.message().into()),
         _ => Error::NeedsOperator(refusal.message().into()),
     }
 }

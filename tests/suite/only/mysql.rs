@@ -182,3 +182,13 @@ async fn options_may_be_json_from_a_driver_or_from_json_object() {
     }
     world.db.refuses("call postbox_send('events', '1', '[]')", "must be a JSON object").await;
 }
+
+#[tokio::test]
+async fn a_grant_to_an_unknown_user_creates_none() {
+    let world = World::new().await;
+    world.configure(&inbox(""));
+    world.cli(&["migrate", "--grant-sidecar", &world.queue]).expect(1, &["there is no such user"]);
+    let printed = world.cli(&["migrate", "--print", "--from", "1", "--grant", &world.queue]).stdout;
+    world.db.refuses(&printed, "user").await;
+    assert_eq!(world.db.count(&format!("mysql.user where user = '{}'", world.queue)).await, 0);
+}

@@ -96,3 +96,18 @@ async fn an_application_with_the_usual_busy_timeout_writes_while_a_backlog_is_st
     let turns: usize = world.db.value("select count(distinct stored) from own").await;
     assert!(turns > 10, "the application got in between only {turns} batches");
 }
+
+#[tokio::test]
+async fn check_finds_a_file_that_it_cannot_write() {
+    use std::os::unix::{fs::PermissionsExt, process::CommandExt};
+    let world = World::new().await;
+    world.configure(&inbox(""));
+    std::fs::set_permissions(world.dir.join("app.db"), std::fs::Permissions::from_mode(0o444)).unwrap();
+    // Root may write anything, and another user may be unable to reach the binary where it is.
+    let mut command = std::process::Command::new(world.dir.join("postbox"));
+    std::process::Command::new("cp").arg(binary()).arg(&world.dir).status().unwrap();
+    if rustix::process::geteuid().is_root() {
+        command.uid(65534);
+    }
+    Ran::from(command.args(["check", "--config"]).arg(world.config_path())).expect(1, &["able to write the file"]);
+}
