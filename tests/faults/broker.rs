@@ -22,8 +22,14 @@ impl Broker {
         };
         let nodes = join_all((0..if cluster { 3 } else { 1 }).map(node)).await;
         for node in &nodes[1..] {
-            for command in [&["stop_app"][..], &["reset"], &["join_cluster", &name_of(&nodes[0])], &["start_app"]] {
-                node.run("ctl", command).await;
+            // Until it has been stopped cleanly once, a node forgets in a crash that it has joined.
+            for (action, arguments) in [
+                ("ctl", &["stop_app"][..]),
+                ("ctl", &["join_cluster", &name_of(&nodes[0])]),
+                ("stop", &[]),
+                ("start", &[]),
+            ] {
+                node.run(action, arguments).await;
             }
         }
         Self { nodes }
@@ -50,6 +56,14 @@ impl Broker {
 
     pub async fn declare(&self, queue: &str) {
         self.connect().await.declare(queue, &[("x-queue-type", "quorum")]).await;
+    }
+
+    /// A node writes its list of quorum queues to disk only every few minutes, and forgets a newer one in a crash.
+    pub async fn flush(&self) {
+        join_all(
+            self.nodes.iter().map(|node| node.run("ctl", &["eval", "[dets:sync(Table) || Table <- dets:all()]."])),
+        )
+        .await;
     }
 
     /// One node is stopped, or all are killed at once.

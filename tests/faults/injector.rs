@@ -87,8 +87,7 @@ impl<'a> Injector<'a> {
     pub async fn run(&self) {
         let (mut rng, mut deck) = (fastrand::Rng::with_seed(self.plan.seed), Vec::new());
         self.until_work_goes_on().await;
-        // A quorum queue that is only a moment old does not always come back from a crash.
-        self.broker.restart(Some(0), Duration::ZERO).await;
+        self.broker.flush().await;
         for count in 1..=self.plan.faults {
             if deck.is_empty() {
                 deck = self.deck();
@@ -175,8 +174,7 @@ impl<'a> Injector<'a> {
         self.broker.connect().await.delete(queue).await;
         sleep(spell).await;
         self.broker.declare(queue).await;
-        // As at the start: the new queue is flushed before a node can be killed.
-        self.broker.restart(Some(0), Duration::ZERO).await;
+        self.broker.flush().await;
     }
 
     /// How many messages A and B have stored.

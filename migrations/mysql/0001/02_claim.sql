@@ -148,19 +148,26 @@ create procedure postbox_claim(given longtext character set utf8mb4)
 begin
   declare nonce bigint default json_extract(given, '$[0]');
   declare seconds bigint default ceil(json_extract(given, '$[2]') / 1000);
+  declare overdue_at bigint default json_extract(given, '$[1]') + 1000;
+  declare ids longtext character set utf8mb4 default json_extract(given, '$[3]');
   declare claimed bigint;
   call postbox_require_transaction();
-  if timestampdiff(microsecond, '1970-01-01', utc_timestamp(3)) div 1000 >= json_extract(given, '$[1]') + 1000 then
-    -- The sweep may have taken a slow worker for gone.
-    delete a from json_table(given, '$[3][*]' columns (id bigint path '$')) t
-    straight_join postbox_unfinished u force index (primary) on u.id = t.id and u.ticket = nonce and u.swept
-    straight_join postbox_attempts a force index (primary) on a.id = u.id and a.n = u.takes;
+  if timestampdiff(microsecond, '1970-01-01', utc_timestamp(3)) div 1000 >= overdue_at then
+    -- Other workers may have some by now. Locking those would wait for them, or lock the gap that they have left.
+    select json_arrayagg(u.id) into ids from json_table(ids, '$[*]' columns (id bigint path '$')) t
+    straight_join postbox_unfinished u force index (primary) on u.id = t.id where u.ticket = nonce;
   end if;
-  update json_table(given, '$[3][*]' columns (id bigint path '$')) t
+  update json_table(ids, '$[*]' columns (id bigint path '$')) t
   straight_join postbox_unfinished u force index (primary) on u.id = t.id
   set u.state = 'claimed', u.claimed_by = connection_id()
   where u.ticket = nonce and u.state <> 'claimed';
   set claimed = row_count();
+  if timestampdiff(microsecond, '1970-01-01', utc_timestamp(3)) div 1000 >= overdue_at then
+    -- The sweep may have taken a slow worker for gone.
+    delete a from json_table(ids, '$[*]' columns (id bigint path '$')) t
+    straight_join postbox_unfinished u force index (primary) on u.id = t.id and u.ticket = nonce and u.swept
+    straight_join postbox_attempts a force index (primary) on a.id = u.id and a.n = u.takes;
+  end if;
   if claimed > 0 then
     set @postbox_held = coalesce(@postbox_held, 0) + claimed,
         @postbox_wait_timeout = coalesce(@postbox_wait_timeout, @@session.wait_timeout);
@@ -176,7 +183,7 @@ begin
          convert(if(m.form > 0, coalesce(m.body, m.payload), null) using utf8mb4) as payload_text,
          convert(if(m.form > 1, coalesce(m.body, m.payload), null) using utf8mb4) as payload_json,
          timestampadd(microsecond, m.received_at * 1000, cast('1970-01-01' as datetime(3))) as received_at
-  from json_table(given, '$[3][*]' columns (id bigint path '$')) t
+  from json_table(ids, '$[*]' columns (id bigint path '$')) t
   straight_join postbox_unfinished u force index (primary) on u.id = t.id and u.ticket = nonce
   straight_join postbox_messages m force index (primary) on m.id = u.id
   -- A plain read could use a snapshot that is older than the message.

@@ -7,12 +7,12 @@ create procedure postbox_enqueue(
   box varbinary(255), words longtext character set utf8mb4, bytes longblob, options longtext character set utf8mb4)
 begin
   declare sent, given_headers, problem longtext character set utf8mb4;
-  declare exit handler for 1452 begin
+  if not exists (select 1 from postbox_outboxes where name = box lock in share mode) then
     select left(convert(concat('no outbox ', quote(box), '; known outboxes: ',
                                coalesce(group_concat(name order by name separator ', '), 'none')) using utf8mb4), 128)
     into problem from postbox_outboxes;
     signal sqlstate '45000' set message_text = problem;
-  end;
+  end if;
 
   if options is null then
     set sent = uuid();
@@ -29,6 +29,9 @@ begin
         given_headers = json_unquote(json_extract(options, '$.headers'));
     if sent is null or length(sent) = 0 then
       set sent = uuid();
+    end if;
+    if json_unquote(json_extract(options, '$.deliver_at')) regexp ':.*[-+Z]' then  -- MySQL would make it local time
+      signal sqlstate '22007' set message_text = 'give deliver_at in UTC, without an offset or a Z';
     end if;
     if json_valid(given_headers) then
       if exists (select 1 from json_table(json_keys(given_headers), '$[*]'

@@ -70,5 +70,6 @@ end;
 create view postbox_defer (id, attempt, seconds) as select null, null, null where 0;
 create trigger postbox_defer instead of insert on postbox_defer begin
   insert into postbox_report
-  values (cast(new.id as integer), cast(new.attempt as integer), 'deferred', null, new.seconds);
+  values (cast(new.id as integer), cast(new.attempt as integer), 'deferred', null,
+          case when new.seconds = cast(new.seconds as real) then cast(new.seconds as real) end);
 end;

@@ -29,8 +29,19 @@ pub async fn findings(pool: &Pool, may_migrate: bool) -> Result<Vec<Finding>> {
         for table in TABLES.into_iter().chain(["outbox"]) {
             if let Err(error) = session.run(sql!("delete from postbox_{table} where 1 = 0")).await {
                 found.push(Severity::Error.finding(SUBJECT, format!("{error}: {}", grant_advice(&role))));
-                break;
+                return Ok(found);
             }
+        }
+        let strays = sql!(
+            "select o.outbox from (select distinct outbox from postbox_outbox) o
+             where o.outbox not in (select name from postbox_outboxes)"
+        );
+        for row in session.rows(strays).await? {
+            let message = format!(
+                "rows were inserted for `{}`, which is no outbox, with foreign_key_checks off: update or delete them",
+                row.text(0)?
+            );
+            found.push(Severity::Error.finding(SUBJECT, message));
         }
     }
     Ok(found)
@@ -39,7 +50,8 @@ pub async fn findings(pool: &Pool, may_migrate: bool) -> Result<Vec<Finding>> {
 async fn mysql(session: &mut Session<'_>, role: &str) -> Result<Vec<Finding>> {
     let facts = session.row(sql!(
         "select version(), @@innodb_flush_log_at_trx_commit not in (1, 3), @@log_bin and @@sync_binlog <> 1,
-                @@log_bin and @@binlog_format = 'STATEMENT', @@innodb_doublewrite in ('0', 'OFF')"
+                @@log_bin and @@binlog_format = 'STATEMENT', @@innodb_doublewrite in ('0', 'OFF'),
+                version() like '%MariaDB%' and (@@global.sql_safe_updates or @@global.group_concat_max_len < 262144)"
     ));
     let (facts, room) = (facts.await?, session.room());
     let product = if facts.text(0)?.contains("MariaDB") { "" } else { "MySQL " };
@@ -52,6 +64,10 @@ async fn mysql(session: &mut Session<'_>, role: &str) -> Result<Vec<Finding>> {
         ),
         (Severity::Error, "binlog_format is STATEMENT, which does not allow READ COMMITTED: set it to ROW or MIXED"),
         (Severity::Warning, "innodb_doublewrite is off: unless the storage never tears a page, set it to on"),
+        (
+            Severity::Warning,
+            "postbox's procedures fail in a session with sql_safe_updates on, or a group_concat_max_len under 256 KiB: change those for the application",
+        ),
     ];
     for (column, (severity, message)) in (1..).zip(risks) {
         found.extend(facts.flag(column)?.then(|| severity.finding(SUBJECT, message)));

@@ -102,11 +102,16 @@ impl Store for Portable {
     }
 
     async fn sweep(&self, inboxes: &[InboxId]) -> Result<Vec<Swept>> {
-        let mut swept = Vec::new();
+        let (mut swept, mut failure) = (Vec::new(), None);
         for need in self.read(sweep::needs(inboxes), sweep::Need::read).await? {
-            swept.extend(self.pool.timed(USUAL_LIMIT, need.meet(&self.pool)).await?);
+            match self.pool.timed(USUAL_LIMIT, need.meet(&self.pool)).await {
+                Ok(one) => swept.extend(one),
+                // One inbox's lasting trouble must not keep the others from their turn.
+                Err(error @ Error::NeedsOperator(_)) => failure = Some(error),
+                Err(error) => return Err(error),
+            }
         }
-        Ok(swept)
+        failure.map_or(Ok(swept), Err)
     }
 
     async fn fold(&self, inboxes: &[InboxId], _thorough: bool) -> Result<Vec<Folded>> {

@@ -43,6 +43,16 @@ impl Session<'_> {
         self.row(sql!("select version from postbox_migrations where version = 1 [for update]")).await.map(drop)
     }
 
+    /// An application's ANALYZE while these tables were nearly empty would make SQLite scan them from then on.
+    async fn forget_statistics(&mut self) -> Result<()> {
+        if self.dialect() == Dialect::Sqlite
+            && !self.ids(sql!("select 1 from sqlite_schema where name = 'sqlite_stat1'")).await?.is_empty()
+        {
+            self.run(sql!("delete from sqlite_stat1 where tbl glob 'postbox_*'")).await?;
+        }
+        Ok(())
+    }
+
     /// SQLite's RAISE takes only fixed text, so the trigger that lists the known names is written anew with each.
     async fn list_known(&mut self, side: Side) -> Result<()> {
         if self.dialect() != Dialect::Sqlite {
@@ -77,6 +87,7 @@ pub async fn inbox(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<Reg
         None => add_inbox(&mut session, name).await?,
     };
     let id = lock.inbox;
+    session.forget_statistics().await?;
     session.run(sql!("update postbox_tallies set writes = writes + 1 where inbox_id = {id}")).await?;
     let row = session.row(sql!("select selectors, selectors_version from postbox_inboxes where id = {id}")).await?;
     let (stored, version) = (parse_selectors(row.bytes(0)?)?, row.int(1)? as i32);

@@ -282,6 +282,7 @@ async fn read(session: &mut Session<'_>, ids: Vec<i64>) -> Result<Vec<Outgoing>>
         if message_id.is_empty() {
             *message_id = uuid::Uuid::new_v4().to_string();
         }
+        message_id.truncate(message_id.floor_char_boundary(255));
         session.run(sql!("update postbox_outbox set message_id = ? where id = {id}", &**message_id)).await?;
     }
     Ok(messages.into_iter().map(|(_, message)| message).collect())

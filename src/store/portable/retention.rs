@@ -8,11 +8,15 @@ use crate::{
     error::{Error, Result},
     store::{Folded, InboxId, connections::USUAL_LIMIT},
 };
+use std::time::{Duration, Instant};
 
 const FOLD_AT_ONCE: usize = 5000;
 const GROUP: usize = 500;
 /// About this many messages are pruned in one call, a group to a transaction.
 const PRUNE_AT_ONCE: usize = 2000;
+/// Payloads may be large, and on SQLite the application waits.
+const AT_A_TIME: usize = 50;
+const LONGEST_TRANSACTION: Duration = Duration::from_millis(250);
 
 pub fn unfolded(inboxes: &[InboxId]) -> Sql<'static> {
     let inboxes = list(inboxes.iter().map(|id| i64::from(*id)));
@@ -110,24 +114,27 @@ async fn prune_some(pool: &Pool, inbox: i64, stripped: u8, before: i64, ids_befo
             ids.extend(entries(group.bytes(2)?)?.into_iter().map(|(id, _)| id));
         }
     }
-    let (count, numbers, ids) = (ids.len(), list(numbers), list(ids));
-    let steps = match forget {
-        _ if count == 0 => Vec::new(),
-        true => vec![
-            sql!("[delete postbox_attempts id {ids}]"),
-            sql!("[delete postbox_messages id {ids}]"),
-            sql!("[delete postbox_finished n {numbers}]"),
-        ],
-        false => vec![
-            sql!(
-                "update [rows postbox_messages id {ids}]
-                 set payload = null, body = null, headers = null, properties = null, form = 0 where id in {ids}"
+    let (began, numbers) = (Instant::now(), list(numbers));
+    for some in ids.chunks(AT_A_TIME).map(|some| list(some.iter().copied())) {
+        let changed = session.run(match forget {
+            true => sql!("[delete postbox_messages id {some}]"),
+            false => sql!(
+                "update [rows postbox_messages id {some}]
+                 set payload = null, body = null, headers = null, properties = null, form = 0
+                 where id in {some} and properties is not null"
             ),
-            sql!("update [rows postbox_finished n {numbers}] set stripped = 1 where n in {numbers}"),
-        ],
-    };
-    for step in steps {
-        session.run(step).await?;
+        });
+        // The groups stay as they are, and the next call passes quickly over what is done.
+        if changed.await? > 0 && began.elapsed() > LONGEST_TRANSACTION {
+            return session.commit().await.map(|()| PRUNE_AT_ONCE);
+        }
     }
-    session.commit().await.map(|()| count)
+    if forget {
+        let ids = list(ids.iter().copied());
+        session.run(sql!("[delete postbox_attempts id {ids}]")).await?;
+        session.run(sql!("[delete postbox_finished n {numbers}]")).await?;
+    } else {
+        session.run(sql!("update [rows postbox_finished n {numbers}] set stripped = 1 where n in {numbers}")).await?;
+    }
+    session.commit().await.map(|()| ids.len())
 }

@@ -34,6 +34,8 @@ impl Dialect {
     fn by_key(self, word: &str, words: &str) -> String {
         let [table, key, ids] = words.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("[{word} {words}]") };
         let rows = match self {
+            Self::Sqlite if matches!(table, "postbox_attempts" | "postbox_quarantine_parts") => table.into(),
+            // The others' key is the rowid.
             Self::Sqlite => format!("{table} not indexed"),
             Self::MySql => format!(
                 "json_table('[{}]', '$[*]' columns (wanted bigint path '$')) given

@@ -35,7 +35,8 @@ pub fn needs(inboxes: &[InboxId]) -> Sql<'static> {
         .map(|condition| any(condition, "postbox_due"));
     let (dead_keys, inboxes) = (any(&recent(HOLDS_KEY), "postbox_due"), list(inboxes.iter().map(|id| i64::from(*id))));
     sql!(
-        "select i.id, {overdue}, {unsettled}, case when not i.dead_holds_key then {dead_keys} end,
+        "select i.id, {overdue}, {unsettled}, 
+                case when not i.dead_holds_key and instr(i.selectors, '\"ordering_key\":[]') = 0 then {dead_keys} end,
                 (select 1 from postbox_vacated v [index postbox_vacated_order] where v.inbox_id = i.id limit 1),
                 case when not i.paused then {retry_due} end
          from postbox_inboxes i where i.id in {inboxes}"
@@ -116,7 +117,7 @@ impl Need {
         let tried = "attempts + 1 - swept";
         let is_dead = format!("{tried} >= {max_attempts}");
         for step in [
-            sql!("insert into postbox_attempts select id, takes, [now], {tried}, '{outcome}', ? from {these}", fatal),
+            sql!("replace into postbox_attempts select id, takes, [now], {tried}, '{outcome}', ? from {these}", fatal),
             sql!(
                 "insert into postbox_outcomes (inbox_id, at, outcome, id)
                  select inbox_id, [now], case when {is_dead} then 'dead' else 'retried' end, id from {these}"

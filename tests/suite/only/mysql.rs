@@ -192,3 +192,42 @@ async fn a_grant_to_an_unknown_user_creates_none() {
     world.db.refuses(&printed, "user").await;
     assert_eq!(world.db.count(&format!("mysql.user where user = '{}'", world.queue)).await, 0);
 }
+
+#[tokio::test]
+async fn a_ticket_that_others_have_overtaken_in_part_locks_only_the_rest() {
+    let world = World::new().await;
+    let _sidecar = world.start_inbox("retry.first = '0s'").await;
+    world.publish((0..3).map(|n| message(n, "{}"))).await;
+    world.until_stored(3).await;
+    let [slow, busy] = [world.connect().await, world.connect().await];
+    let ticket = slow.next("orders", 3).await.unwrap().unwrap();
+    world.db.until_state("2", "ready/1").await;
+    world.db.run("update postbox.unfinished set due_at = due_at + 1e7 where id = 1").await;
+    let _held = busy.claim().await;
+    assert_eq!(world.db.handle().await.message_id, "2");
+
+    slow.run("set innodb_lock_wait_timeout = 1; begin").await;
+    assert_eq!(slow.column::<i64>(&slow.claiming(&ticket)).await, [1]);
+    world.publish([message("new", "{}")]).await;
+    world.until_stored(4).await;
+}
+
+#[tokio::test]
+async fn lax_session_settings_neither_strand_nor_move_a_send() {
+    let world = World::new().await;
+    let _sidecar = world.start_outbox("").await;
+    world.db.run("set foreign_key_checks = 0, sql_mode = '', time_zone = '+09:00'").await;
+    world.db.refuses(&world.db.sending(json!({"outbox": "evnts"})), "known outboxes: events").await;
+    world.db.refuses(&world.db.sending(json!({"deliver_at": "2030-01-01T00:00:00+00:00"})), "without an offset").await;
+    world.db.run("insert into postbox.outbox (outbox, payload) values ('evnts', '{}')").await;
+    world.cli(&["check"]).expect(1, &["`evnts`, which is no outbox"]);
+
+    // MariaDB takes half a surrogate pair for text, and MySQL cuts the id there.
+    let id = "concat(repeat(_binary'x', 250), x'eda080')";
+    world
+        .db
+        .run(&format!("insert into postbox.outbox (outbox, payload, message_id) values ('events', '{{}}', {id})"))
+        .await;
+    world.db.send(json!({"message_id": "next"})).await;
+    assert_eq!(world.amqp.receive_ids(&world.queue, 2).await[1], "next");
+}

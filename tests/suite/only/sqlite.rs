@@ -111,3 +111,18 @@ async fn check_finds_a_file_that_it_cannot_write() {
     }
     Ran::from(command.args(["check", "--config"]).arg(world.config_path())).expect(1, &["able to write the file"]);
 }
+
+#[tokio::test]
+async fn numbers_may_be_bound_as_text_and_an_early_analyze_is_undone() {
+    let (world, sidecar) = reserved("").await;
+    world.db.claim().await;
+    world.db.run("rollback").await;
+    world.db.refuses("insert into postbox_defer values ('1', '1', 'soon')", "from 0 seconds").await;
+    world.db.run("insert into postbox_defer values ('1', '1', '3600')").await;
+    assert_eq!(world.db.state_of("EVT-47").await, "waiting/0");
+
+    world.db.run("analyze").await;
+    sidecar.stop().await;
+    let _sidecar = world.replica().await;
+    assert_eq!(world.db.column::<String>("select tbl from sqlite_stat1").await, ["stock"]);
+}
