@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 use std::{collections::BTreeMap, sync::Arc};
 
 /// Room in the header frame for all but the headers: five properties of 255 bytes, the tenant, the key, and framing.
-const RESERVED_FRAME_BYTES: usize = 2048;
+pub(super) const RESERVED_FRAME_BYTES: usize = 2048;
 
 pub enum Answer {
     /// Routed and stored.
@@ -92,11 +92,15 @@ impl Publisher {
     }
 }
 
+/// lapin refuses a NUL only as it publishes, with an error that would be taken for an outage.
 fn short(text: &str) -> Result<ShortString, String> {
+    if text.contains('\0') {
+        return Err("a name or a property has a NUL character".into());
+    }
     ShortString::try_new(text).map_err(|_| "a name is longer than 255 bytes".into())
 }
 
-fn properties(message: &Outgoing, max_header_bytes: usize) -> Result<BasicProperties, String> {
+pub(super) fn properties(message: &Outgoing, max_header_bytes: usize) -> Result<BasicProperties, String> {
     let mut properties = BasicProperties::default()
         .with_delivery_mode(2)
         .with_message_id(short(&message.message_id)?)
@@ -143,5 +147,68 @@ fn headers(json: &str, max_bytes: usize) -> Result<FieldTable, String> {
     match bytes <= max_bytes {
         true => Ok(table),
         false => Err(format!("the headers take {bytes} bytes, and the broker's frame has room for {max_bytes}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::{
+        fields::{Properties, tests::encode},
+        json::tests::random_value,
+    };
+    use serde_json::{Value, json};
+
+    fn row(headers: &Value) -> Outgoing {
+        Outgoing { headers: Some(headers.to_string()), ..Outgoing::default() }
+    }
+
+    #[test]
+    fn headers_arrive_as_strings_without_the_nulls() {
+        let mut rng = fastrand::Rng::with_seed(14);
+        for _ in 0..2000 {
+            let headers = random_value(&mut rng, 0);
+            let sent = properties(&row(&headers), usize::MAX);
+            assert_eq!(sent.is_ok(), headers.is_object());
+            let Ok(sent) = sent else { continue };
+            let present = headers.as_object().unwrap().iter().filter(|(_, value)| !value.is_null());
+            let expected = present.map(|(name, value)| (name, value.as_str().map_or(value.to_string(), String::from)));
+            let received = Properties::parse(&encode(&sent)).unwrap().headers_json();
+            assert_eq!(serde_json::from_str::<Value>(&received).unwrap(), Value::from_iter(expected));
+        }
+    }
+
+    #[test]
+    fn what_is_not_refused_fits_the_frame() {
+        let (mut rng, longest, mut fitted) = (fastrand::Rng::with_seed(15), "x".repeat(255), 0);
+        for _ in 0..300 {
+            let mut headers: Value = (0..rng.usize(..200)).map(|n| (n.to_string(), "v".repeat(n % 3))).collect();
+            headers["CC"] = json!(vec![""; rng.usize(..200)]);
+            let [tenant, ordering_key, message_type, correlation_id] = [(); 4].map(|()| Some(longest.clone()));
+            let (message_id, content_type) = (longest.clone(), longest.clone());
+            let row = Outgoing {
+                message_id,
+                content_type,
+                tenant,
+                ordering_key,
+                message_type,
+                correlation_id,
+                ..row(&headers)
+            };
+            let room = rng.usize(..3000);
+            let Ok(sent) = properties(&row, room) else { continue };
+            // A header frame has 20 bytes besides the properties.
+            assert!(encode(&sent).len() + 20 <= room + RESERVED_FRAME_BYTES);
+            fitted += 1;
+        }
+        assert!((50..250).contains(&fitted));
+    }
+
+    #[test]
+    fn a_nul_is_refused_in_a_name_or_a_property_and_passes_in_a_value() {
+        let outcome = |row: Outgoing| properties(&row, 1000).map(|sent| encode(&sent));
+        assert!(outcome(row(&json!({"a\0": "b"}))).unwrap_err().contains("NUL"));
+        assert!(outcome(Outgoing { message_id: "\0".into(), ..Outgoing::default() }).unwrap_err().contains("NUL"));
+        assert!(outcome(row(&json!({"a": "b\0"}))).is_ok());
     }
 }

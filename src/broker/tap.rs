@@ -197,7 +197,8 @@ impl Tap {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::fields::tests::random_properties;
+    use crate::message::fields::tests::{encode, random_properties};
+    use lapin::protocol::{AMQPClass, basic, gen_class};
 
     fn frame(kind: u8, channel: u16, payload: &[u8]) -> Vec<u8> {
         [&[kind][..], &channel.to_be_bytes(), &(payload.len() as u32).to_be_bytes(), payload, &[0xCE]].concat()
@@ -247,6 +248,33 @@ mod tests {
             let at = rng.usize(..stream.len());
             stream[at] = rng.u8(..);
             let _ = tap().0.consume(&mut stream[..].into(), &mut Vec::new());
+        }
+    }
+
+    #[test]
+    fn a_return_that_lapin_encodes_is_recorded_under_its_own_id_and_channel() {
+        let mut rng = fastrand::Rng::with_seed(13);
+        for _ in 0..300 {
+            let (mut tap, mut stream) = (tap().0, Vec::new());
+            let (recorded, mut expected) = ([(); 2].map(|()| Returns::default()), [(); 2].map(|()| HashMap::new()));
+            tap.routes.lock().unwrap().publishers.extend((1..).zip(recorded.clone()));
+            for id in 0..rng.usize(1..6) {
+                let (channel, reply_code, body) = (rng.u16(1..=2), rng.u16(..), vec![0xCE; rng.usize(..20)]);
+                let [reply_text, exchange, routing_key] = ["NO_ROUTE", "x", "key"].map(Into::into);
+                let method = basic::AMQPMethod::Return(basic::Return { reply_code, reply_text, exchange, routing_key });
+                let method = gen_class(&AMQPClass::Basic(method))(Vec::new().into()).unwrap().write;
+                let properties = encode(&lapin::BasicProperties::default().with_message_id(id.to_string().into()));
+                stream.extend(frame(METHOD, channel, &method));
+                stream.extend(delivery_frames(channel, 0, &properties, &body)[1..].concat());
+                expected[usize::from(channel) - 1]
+                    .insert(id.to_string().into_bytes(), format!("{reply_code} NO_ROUTE"));
+            }
+            let (mut buffer, mut passed) = (BytesMut::new(), Vec::new());
+            for part in stream.chunks(rng.usize(1..40)) {
+                buffer.extend_from_slice(part);
+                tap.consume(&mut buffer, &mut passed).unwrap();
+            }
+            assert_eq!((recorded.map(|returns| returns.lock().unwrap().clone()), passed), (expected, Vec::new()));
         }
     }
 }

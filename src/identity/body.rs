@@ -45,3 +45,38 @@ fn is_compressed(properties: &Properties) -> bool {
     let mut words = flags.into_iter().flatten().flat_map(|flag| flag.split([',', ':', ' ', '/']));
     words.any(|word| ["gzip", "x-gzip", "zlib", "deflate"].iter().any(|known| word.eq_ignore_ascii_case(known)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::fields::tests::encode;
+    use flate2::{Compression, read};
+
+    #[test]
+    fn a_body_comes_out_as_it_went_in_up_to_the_limit_and_never_in_part() {
+        let mut rng = fastrand::Rng::with_seed(9);
+        for _ in 0..500 {
+            let body: Vec<u8> = (0..rng.usize(..300)).map(|_| rng.u8(b'a'..=b'b')).collect();
+            let (plain, mut payload) = ([if rng.bool() { BYTE_ORDER_MARK } else { b"" }, &body].concat(), Vec::new());
+            let flag = rng.choice(["UTF-8", "gzip", "GZIP:UTF-8", "deflate, UTF-8", "application/x-gzip"]).unwrap();
+            let mut encoder: Box<dyn Read> = match (flag, rng.bool()) {
+                ("UTF-8", _) => Box::new(&plain[..]),
+                (_, true) => Box::new(read::GzEncoder::new(&plain[..], Compression::fast())),
+                (_, false) => Box::new(read::ZlibEncoder::new(&plain[..], Compression::fast())),
+            };
+            encoder.read_to_end(&mut payload).unwrap();
+            let encoded = encode(&lapin::BasicProperties::default().with_content_encoding(flag.into()));
+            let decoded = |payload: &[u8], max_size| {
+                let payload = Bytes::copy_from_slice(payload);
+                let body = decode(&payload, &Properties::parse(&encoded).unwrap(), max_size);
+                body.map(|body| body.unwrap_or(payload).to_vec()).map_err(|refusal| refusal.reason)
+            };
+            let size = plain.len().max(payload.len());
+            assert_eq!(decoded(&payload, size), Ok(body));
+            assert!(size == 0 || decoded(&payload, size - 1) == Err(Reason::TooLarge));
+            if flag != "UTF-8" {
+                assert_eq!(decoded(&payload[..rng.usize(1..payload.len())], size), Err(Reason::Undecodable));
+            }
+        }
+    }
+}

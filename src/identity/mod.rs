@@ -117,3 +117,64 @@ fn check_sender(inbox: &Inbox, user: Option<&str>, tenant: Option<&str>) -> Resu
     };
     Err(Reason::ForbiddenTenant.because(fault))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::{fields::tests::random_properties, json::tests::random_value};
+
+    fn inbox() -> Inbox {
+        let list = |typed: &str| typed.split_whitespace().map(|selector| selector.parse().unwrap()).collect();
+        Inbox {
+            name: "orders".into(),
+            queue: "orders".into(),
+            message_id: list("header:a json:/a property:message_id"),
+            tenant: Vec::new(),
+            source: Vec::new(),
+            revision: Vec::new(),
+            ordering_key: list("header:b routing_key"),
+            message_type: list("header:c json:/0"),
+            fingerprint: list("header:c json:/b"),
+            senders: None,
+            dead_letter_conflicts: false,
+            dead_holds_key: true,
+            retry: Default::default(),
+            claim_timeout: Default::default(),
+            keep_payloads: Default::default(),
+            keep_ids: Default::default(),
+            max_pending: 1,
+            max_size: 200,
+            prefetch: 1,
+            declare: None,
+        }
+    }
+
+    #[test]
+    fn any_delivery_gets_a_verdict_that_can_be_stored() {
+        let (mut rng, inbox, mut verdicts) = (fastrand::Rng::with_seed(12), inbox(), std::collections::BTreeSet::new());
+        for _ in 0..3000 {
+            let mut parts = [random_properties(&mut rng), random_value(&mut rng, 0).to_string().into(), b"key".into()];
+            for part in &mut parts {
+                if let (at, 0) = (rng.usize(..part.len()), rng.u8(..4)) {
+                    part[at] = if rng.bool() { 0 } else { rng.u8(..) };
+                }
+            }
+            let [properties, payload, routing_key] = parts.map(Into::into);
+            let Examined { message, labels, verdict, .. } =
+                examine(&inbox, Incoming { properties, payload, routing_key, ..Incoming::default() });
+            let detail = verdict.as_ref().err().map(|refusal| refusal.detail.clone());
+            let texts = [&labels.message_id, &labels.ordering_key, &labels.message_type, &detail];
+            assert!(texts.into_iter().flatten().all(|text| !text.is_empty() && !text.contains('\0')), "{texts:?}");
+            verdicts.insert(verdict.as_ref().map_or_else(|refusal| refusal.reason.name(), |_| "accepted"));
+            let Ok(event) = verdict else { continue };
+            assert!(labels.message_id.is_some() && labels.ordering_key.is_some());
+            let form = match serde_json::from_slice::<serde_json::Value>(&message.payload) {
+                Ok(_) => Form::Json,
+                Err(_) if str::from_utf8(&message.payload).is_ok_and(|text| !text.contains('\0')) => Form::Text,
+                Err(_) => Form::Bytes,
+            };
+            assert_eq!(event.form, form, "{:?}", message.payload);
+        }
+        assert!(verdicts.iter().eq(&["accepted", "invalid_identity", "missing_identity", "too_large", "undecodable"]));
+    }
+}

@@ -138,3 +138,65 @@ fn syntax_error(body: &str) -> String {
     let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
     format!("{error}, at `{}`", text::shortened(rest, 20))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::json::tests::random_value;
+    use serde_json::Value;
+
+    fn with_view<T>(body: &str, look: impl FnOnce(View) -> T) -> T {
+        let (message, json) = (&Incoming::default(), Json::parse(body).unwrap());
+        look(View { message, properties: &Properties::EMPTY, body: body.as_bytes(), json })
+    }
+
+    fn selectors(pointers: [&str; 2]) -> [Selector; 2] {
+        pointers.map(|pointer| format!("json:{pointer}").parse().unwrap())
+    }
+
+    fn present<'a>(body: &'a Value, pointer: &str) -> Option<&'a Value> {
+        body.pointer(pointer).filter(|value| !value.is_null() && *value != "")
+    }
+
+    #[test]
+    fn a_label_is_the_first_value_that_serde_json_finds() {
+        let (mut rng, mut labelled) = (fastrand::Rng::with_seed(10), 0);
+        for _ in 0..3000 {
+            let body = random_value(&mut rng, 0);
+            let pointers = [(); 2].map(|()| rng.choice(["/a", "/b", "/0", "/1", "/0/a"]).unwrap());
+            let expected = match pointers.iter().find_map(|pointer| present(&body, pointer)) {
+                None => Err(Reason::MissingIdentity),
+                Some(Value::String(text)) => Ok(Some(text.clone())),
+                Some(number) if number.is_i64() => Ok(Some(number.to_string())),
+                Some(_) => Err(Reason::InvalidIdentity),
+            };
+            labelled += usize::from(expected.is_ok());
+            with_view(&body.to_string(), |view| {
+                assert_eq!(view.label("id", &selectors(pointers)).map_err(|refusal| refusal.reason), expected);
+                assert_eq!(view.optional_label(&selectors(pointers)), expected.ok().flatten());
+            });
+        }
+        assert!(labelled > 300);
+    }
+
+    #[test]
+    fn fingerprints_are_equal_exactly_when_the_chosen_values_are() {
+        let (mut rng, pointers) = (fastrand::Rng::with_seed(11), ["/a", "/b"]);
+        let (mut by_fingerprint, mut by_values) = (std::collections::HashMap::new(), std::collections::HashMap::new());
+        for time in 0..3000 {
+            // Neighbours such as "s" + "ss" and "ss" + "s" must differ.
+            let [a, b] = [(); 2]
+                .map(|()| if rng.bool() { "s".repeat(rng.usize(..4)).into() } else { random_value(&mut rng, 3) });
+            let body = serde_json::json!({"a": a, "b": b, "time": time});
+            let text = if rng.bool() { body.to_string() } else { format!("{body:#}") };
+            let values = match pointers.map(|pointer| present(&body, pointer)) {
+                [None, None] => text.clone(),
+                values => format!("{values:?}"),
+            };
+            let fingerprint = with_view(&text, |view| view.fingerprint(&selectors(pointers)));
+            assert_eq!(*by_values.entry(values.clone()).or_insert(fingerprint), fingerprint, "{values}");
+            assert_eq!(*by_fingerprint.entry(fingerprint).or_insert(values.clone()), values);
+        }
+        assert!(by_values.len() < 2500);
+    }
+}

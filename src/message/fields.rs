@@ -45,18 +45,18 @@ impl<'a> Cursor<'a> {
         self.take(length as usize)
     }
 
-    /// The type letters are RabbitMQ's, which differ from the specification's.
+    /// The type letters are RabbitMQ's, which differ from the specification's. py-amqp writes `L`.
     fn field(&mut self) -> Option<Field<'a>> {
         Some(match self.array::<1>()?[0] {
             b'V' => Field::Null,
             b't' => Field::Bool(self.array()? != [0]),
             b'b' => Field::Integer(i8::from_be_bytes(self.array()?).into()),
             b'B' => Field::Integer(u8::from_be_bytes(self.array()?).into()),
-            b's' => Field::Integer(i16::from_be_bytes(self.array()?).into()),
+            b's' | b'U' => Field::Integer(i16::from_be_bytes(self.array()?).into()),
             b'u' => Field::Integer(u16::from_be_bytes(self.array()?).into()),
             b'I' => Field::Integer(i32::from_be_bytes(self.array()?).into()),
             b'i' => Field::Integer(u32::from_be_bytes(self.array()?).into()),
-            b'l' => Field::Integer(i64::from_be_bytes(self.array()?).into()),
+            b'l' | b'L' => Field::Integer(i64::from_be_bytes(self.array()?).into()),
             b'T' => Field::Integer(u64::from_be_bytes(self.array()?).into()),
             b'f' => Field::Float(f32::from_be_bytes(self.array()?).into()),
             b'd' => Field::Float(f64::from_be_bytes(self.array()?)),
@@ -215,6 +215,17 @@ impl Serialize for Nested<'_> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
+    use lapin::{
+        BasicProperties,
+        protocol::basic::{gen_properties, parse_properties},
+        types::AMQPValue,
+    };
+    use serde_json::{Value, json};
+
+    /// By lapin's encoder.
+    pub fn encode(properties: &BasicProperties) -> Vec<u8> {
+        gen_properties(properties)(Vec::new().into()).unwrap().write
+    }
 
     fn sized(letter: u8, bytes: &[u8]) -> Vec<u8> {
         [&[letter][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat()
@@ -230,7 +241,12 @@ pub mod tests {
             (b'V', 0),
             (b't', 1),
             (b'b', 1),
+            (b'B', 1),
             (b's', 2),
+            (b'U', 2),
+            (b'u', 2),
+            (b'i', 4),
+            (b'L', 8),
             (b'I', 4),
             (b'l', 8),
             (b'T', 8),
@@ -292,5 +308,79 @@ pub mod tests {
         let json = Properties::parse(&encoded).unwrap().headers_json();
         assert_eq!(json.matches('[').count(), MAX_JSON_DEPTH - 1);
         assert!(json.contains("base64"));
+    }
+
+    /// The stored form of what lapin has parsed.
+    fn as_json(value: &AMQPValue) -> Value {
+        let base64 = |bytes| json!({"base64": base64::engine::general_purpose::STANDARD.encode(bytes)});
+        let float = |number: f64| match number.is_finite() {
+            true => serde_json::from_str(&json!(number).to_string()).unwrap(),
+            false => json!(number.to_string()),
+        };
+        match value {
+            AMQPValue::Void => Value::Null,
+            AMQPValue::Float(number) => float((*number).into()),
+            AMQPValue::Double(number) => float(*number),
+            AMQPValue::DecimalValue(number) => {
+                serde_json::from_str(&format!("{}e-{}", number.value, number.scale)).unwrap()
+            }
+            AMQPValue::LongString(bytes) => {
+                text::storable(bytes.as_bytes()).map_or_else(|| base64(bytes.as_bytes()), Value::from)
+            }
+            AMQPValue::ByteArray(bytes) => base64(bytes.as_slice()),
+            AMQPValue::FieldArray(items) => items.as_slice().iter().map(as_json).collect(),
+            AMQPValue::FieldTable(table) => table
+                .inner()
+                .iter()
+                .map(|(name, value)| (text::escaped(name.as_str().as_bytes()), as_json(value)))
+                .collect(),
+            // A boolean or an integer, under the name of its type.
+            other => json!(other).as_object().unwrap().values().next().unwrap().clone(),
+        }
+    }
+
+    #[test]
+    fn headers_have_the_values_that_lapin_finds() {
+        let (mut rng, mut compared) = (fastrand::Rng::with_seed(7), 0);
+        for _ in 0..5000 {
+            let encoded = random_properties(&mut rng);
+            let Ok((_, theirs)) = parse_properties(&encoded[..]) else { continue };
+            let headers = theirs.headers().clone().unwrap();
+            compared += headers.inner().len();
+            let ours: Value = serde_json::from_str(&Properties::parse(&encoded).unwrap().headers_json()).unwrap();
+            assert_eq!(ours, as_json(&AMQPValue::FieldTable(headers)));
+        }
+        assert!(compared > 1000);
+    }
+
+    #[test]
+    fn any_choice_of_properties_that_lapin_encodes_is_read_and_no_shorter_part_of_it() {
+        type Set = fn(BasicProperties) -> BasicProperties;
+        let all: [(&str, Value, Set); 13] = [
+            ("content_type", json!("a"), |sent| sent.with_content_type("a".into())),
+            ("content_encoding", json!("b"), |sent| sent.with_content_encoding("b".into())),
+            ("delivery_mode", json!(2), |sent| sent.with_delivery_mode(2)),
+            ("priority", json!(200), |sent| sent.with_priority(200)),
+            ("correlation_id", json!("c"), |sent| sent.with_correlation_id("c".into())),
+            ("reply_to", json!(""), |sent| sent.with_reply_to("".into())),
+            ("expiration", json!("e"), |sent| sent.with_expiration("e".into())),
+            ("message_id", json!("é"), |sent| sent.with_message_id("é".into())),
+            ("timestamp", json!(u64::MAX), |sent| sent.with_timestamp(u64::MAX)),
+            ("type", json!("g"), |sent| sent.with_type("g".into())),
+            ("user_id", json!("h"), |sent| sent.with_user_id("h".into())),
+            ("app_id", json!("i"), |sent| sent.with_app_id("i".into())),
+            ("cluster_id", json!("j"), |sent| sent.with_cluster_id("j".into())),
+        ];
+        let mut rng = fastrand::Rng::with_seed(8);
+        for _ in 0..2000 {
+            let (mut sent, mut expected) = (BasicProperties::default(), json!({"exchange": "x"}));
+            for (name, value, set) in all.iter().filter(|_| rng.bool()) {
+                (sent, expected[name]) = (set(sent), value.clone());
+            }
+            let encoded = encode(&if rng.bool() { sent.with_headers(Default::default()) } else { sent });
+            let json = Properties::parse(&encoded).unwrap().json(b"x");
+            assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), expected);
+            assert!(Properties::parse(&encoded[..rng.usize(..encoded.len())]).is_none());
+        }
     }
 }

@@ -45,7 +45,7 @@ impl<'a> Json<'a> {
     pub fn find(&self, path: &[String]) -> Option<Value<'a>> {
         path.iter().try_fold(self.root(), |parent, step| match parent.0.as_bytes()[0] {
             b'{' => parent.members().filter(|(name, _)| name.as_deref() == Some(step)).last().map(|(_, value)| value),
-            b'[' => parent.children().nth(step.parse().ok()?),
+            b'[' => parent.children().nth(step.parse().ok().filter(|index: &usize| index.to_string() == *step)?),
             _ => None,
         })
     }
@@ -248,5 +248,30 @@ pub mod tests {
         assert!([r#""\\u0000""#, r#""\ud83d\ude00""#, "1e308", "false"].into_iter().all(fits));
         assert!(![r#""\u0000""#, r#"{"\ud83d":1}"#, "[1e999999]", "1E-99999999999"].into_iter().any(fits));
         assert!(Json::parse(&("[".repeat(MAX_DEPTH + 1) + &"]".repeat(MAX_DEPTH + 1))).is_err());
+    }
+
+    #[test]
+    fn an_array_index_has_no_sign_and_no_leading_zero() {
+        let json = Json::parse("[7, 8]").unwrap().unwrap();
+        let found = ["0", "1", "+1", "01", "00", "-0"].map(|step| json.find(&[step.into()]).map(Value::text));
+        assert_eq!(found, [Some("7"), Some("8"), None, None, None, None]);
+    }
+
+    #[test]
+    fn parts_and_scalars_agree_with_serde_json() {
+        let mut rng = fastrand::Rng::with_seed(6);
+        for _ in 0..2000 {
+            let value = random_value(&mut rng, 0);
+            let (text, mut count) = (format!("{value:#}"), 0);
+            for (step, part) in Json::parse(&text).unwrap().unwrap().root().parts() {
+                let expected = value.pointer(&format!("/{step}")).unwrap();
+                assert_eq!(serde_json::from_str::<serde_json::Value>(part.text()).unwrap(), *expected);
+                let scalar = expected.as_str().map(String::from).or(expected.as_i64().map(|number| number.to_string()));
+                assert_eq!(part.scalar().map(String::from), scalar);
+                assert_eq!(part.is_absent(), expected.is_null() || expected == "");
+                count += 1;
+            }
+            assert_eq!(Some(count), value.as_array().map(Vec::len).or(value.as_object().map(|members| members.len())));
+        }
     }
 }

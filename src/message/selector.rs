@@ -64,3 +64,37 @@ impl fmt::Display for Selector {
 pub fn either(selectors: &[Selector]) -> String {
     selectors.iter().map(Selector::to_string).collect::<Vec<_>>().join(" or ")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_text(rng: &mut fastrand::Rng) -> String {
+        let pieces = ["a", "0", "1", "/", "~", "~0", "~1", ":", " ", ".", "$", "é", "type", "headers"];
+        (0..rng.usize(..5)).map(|_| pieces[rng.usize(..pieces.len())]).collect()
+    }
+
+    #[test]
+    fn whatever_parses_is_spelled_so_that_it_parses_to_the_same() {
+        let (mut rng, mut parsed) = (fastrand::Rng::with_seed(4), 0);
+        for _ in 0..5000 {
+            let kind = rng.choice(["json:", "json:/", "header:", "property:", "routing_key", "body_hash", ""]).unwrap();
+            let Ok(selector) = format!("{kind}{}", random_text(&mut rng)).parse::<Selector>() else { continue };
+            parsed += 1;
+            assert_eq!(selector.to_string().parse(), Ok(selector));
+        }
+        assert!(parsed > 1000);
+    }
+
+    #[test]
+    fn a_pointer_has_the_steps_that_serde_json_takes() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        for _ in 0..5000 {
+            let pointer = format!("/{}", random_text(&mut rng));
+            let Ok(Selector::Json(path)) = format!("json:{pointer}").parse() else { panic!("{pointer}") };
+            let document =
+                path.iter().rev().fold(true.into(), |inner: serde_json::Value, step| serde_json::json!({step: inner}));
+            assert_eq!(document.pointer(&pointer), Some(&true.into()), "{pointer}");
+        }
+    }
+}

@@ -19,3 +19,4 @@ mod outbox;
 mod retention;
 mod schema;
 mod send;
+mod traps;
