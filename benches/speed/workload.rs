@@ -104,7 +104,8 @@ async fn fill_portable_inbox(db: &Db, count: usize, state: &str, keys: Option<us
                   case when '{state}' = 'dead' then 'no stock for order ' || id end
            from postbox.messages where id > {last} and '{state}' <> 'done';
            insert into postbox.finished (inbox_id, since, entries)
-           select 1, {now}, {group} from postbox.messages where id > {last} and '{state}' = 'done' group by id - id % 500;
+           select 1, {now}, {group} from postbox.messages where id > {last} and '{state}' = 'done'
+           group by id - id % 500;
            update postbox.tallies set accepted = accepted + {count}, done = done + {count} * ('{state}' = 'done')"#
     ))
     .await;

@@ -43,7 +43,8 @@ impl Connection {
             match within(CONNECT_LIMIT, "it", Self::open_node(endpoint, node, purpose)).await {
                 Ok(connection) => return Ok(connection),
                 Err(error) => {
-                    let error = error.context(format!("cannot connect to the broker at {}", node.address()));
+                    let error =
+                        node.explain(error).context(format!("cannot connect to the broker at {}", node.address()));
                     failure = Some(failure.into_iter().fold(error, Error::context));
                 }
             }

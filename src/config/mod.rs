@@ -75,9 +75,6 @@ impl Config {
     pub fn load(path: &Path, needs: Needs) -> Result<Self, String> {
         let source = secret::read_text(path)?;
         let file = path.display().to_string();
-        if source.contains('\0') {
-            return Err(format!("{file} is not UTF-8: save it with that encoding"));
-        }
         let problems = Problems::default();
         let (document, errors) = toml::de::DeTable::parse_recoverable(&source);
         for error in &errors {

@@ -1,5 +1,6 @@
 //! Values that come from the environment or from files, and are never printed.
 
+use crate::error::Error;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use std::path::{Path, PathBuf};
 use url::Url;
@@ -21,10 +22,9 @@ impl Secret {
 }
 
 pub fn read_text(path: &Path) -> Result<String, String> {
-    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
-        std::io::ErrorKind::InvalidData => format!("{} is not UTF-8: save it with that encoding", path.display()),
-        _ => format!("cannot read {}: {error}", path.display()),
-    })?;
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    let text = crate::text::storable(&bytes);
+    let text = text.ok_or_else(|| format!("{} is not UTF-8: save it with that encoding", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
@@ -44,7 +44,7 @@ pub fn expand(template: &str) -> Result<String, String> {
         let (name, after) = (after.split_once('}').filter(|(name, _)| is_name(name)))
             .ok_or("`${` starts a variable, such as ${NAME}; write `$${` for the characters themselves")?;
         let value = std::env::var(name).map_err(|_| format!("the environment variable {name} is not set"))?;
-        let value = value.trim_end_matches(['\r', '\n']);
+        let value = value.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
         if template[..template.len() - after.len()].contains("://") && after.contains('@') {
             expanded.extend(utf8_percent_encode(value, NON_ALPHANUMERIC));
         } else {
@@ -91,6 +91,19 @@ impl Node {
         self.url.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"))
     }
 
+    /// Names what may have slipped into a password that a server has refused. A password may really be like that.
+    pub fn explain(&self, error: Error) -> Error {
+        let is_refusal = ["authentication failed", "Access denied", "ACCESS_REFUSED"];
+        let oddity = match self.password.as_deref() {
+            _ if !is_refusal.iter().any(|words| error.to_string().contains(words)) => return error,
+            Some("") => "is empty",
+            Some(given) if given.trim() != given => "starts or ends with a space",
+            Some(given) if given.starts_with(['"', '\'']) && given.ends_with(['"', '\'']) => "is in quotes",
+            _ => return error,
+        };
+        error.context(format!("the password {oddity}"))
+    }
+
     pub fn path(&self) -> Option<PathBuf> {
         self.url.to_file_path().ok().filter(|_| self.url.scheme() == "file")
     }
@@ -119,7 +132,11 @@ impl Endpoint {
             return self.parse_file(rest.strip_prefix("//").unwrap_or(rest));
         }
         if !self.schemes.iter().any(|scheme| typed.strip_prefix(scheme).is_some_and(|rest| rest.starts_with("://"))) {
-            let hint = if typed.starts_with('$') { "; a variable is written ${NAME}" } else { "" };
+            let hint = match typed.chars().next() {
+                Some('$') => "; a variable is written ${NAME}",
+                Some('"' | '\'') => ", without quotes around it",
+                _ => "",
+            };
             return Err(format!("the URL must start with {}://{hint}", self.schemes.join(":// or ")));
         }
         if typed.matches("://").count() > 1 && typed.contains([',', ' ']) {

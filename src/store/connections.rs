@@ -80,7 +80,8 @@ impl<C> Connections<C> {
                     return Ok((connection, slot));
                 }
                 Err(error) => {
-                    let error = error.context(format!("cannot use the database at {}", nodes[index].address()));
+                    let (node, error) = (&nodes[index], nodes[index].explain(error));
+                    let error = error.context(format!("cannot use the database at {}", node.address()));
                     failure = Some(failure.into_iter().fold(error, Error::context));
                 }
             }

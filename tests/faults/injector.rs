@@ -88,7 +88,8 @@ impl<'a> Injector<'a> {
         let (mut rng, mut deck) = (fastrand::Rng::with_seed(self.plan.seed), Vec::new());
         self.until_work_goes_on().await;
         self.broker.flush().await;
-        for count in 1..=self.plan.faults {
+        let goes_on = |count: &usize| *count <= self.plan.faults || self.producer.confirmed() < self.plan.messages;
+        for count in (1..).take_while(goes_on) {
             if deck.is_empty() {
                 deck = self.deck();
                 rng.shuffle(&mut deck);

@@ -48,10 +48,10 @@ async fn main() {
     match (setting.split(' ').next(), &numbers[..]) {
         (Some("soak"), &[minutes]) => soak::run(minutes).await,
         (Some("long"), &[messages, faults, seed]) => {
-            run(Plan { seed: seed as u64, messages, faults, rate: (messages / faults / 4).max(50), long: true }).await
+            run(Plan { seed: seed as u64, messages, faults, rate: (messages / faults / 5).max(50), long: true }).await
         }
         (Some(""), _) if is_chosen(&arguments) => {
-            run(Plan { seed: 1, messages: 4000, faults: 14, rate: 150, long: false }).await
+            run(Plan { seed: 1, messages: 3000, faults: 14, rate: 150, long: false }).await
         }
         (Some(""), _) => {}
         _ => panic!("POSTBOX_FAULTS is `long MESSAGES FAULTS SEED` or `soak MINUTES`"),

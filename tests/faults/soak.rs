@@ -17,7 +17,8 @@ async fn sample(database: &Database, service: &Service) -> [usize; 3] {
     let tables = database.engine.pick(
         "select sum(pg_total_relation_size(oid)) from pg_class
          where relnamespace = 'postbox'::regnamespace and relkind = 'r'",
-        "select sum(file_size) from information_schema.innodb_TABLESPACES where name like concat(database(), '/postbox%')",
+        "select sum(file_size) from information_schema.innodb_TABLESPACES \
+         where name like concat(database(), '/postbox%')",
         "select sum(pgsize) from dbstat where name like 'postbox%'",
     );
     let is_mariadb = setting("POSTBOX_DATABASE") == "mariadb";

@@ -9,7 +9,13 @@ pub const SLOW: &str = "retry = { first = '1h' }";
 /// An inbox with the message EVT-47, and 19 in stock.
 pub async fn reserved(settings: &str) -> (World, Sidecar) {
     let world = World::new().await;
-    world.db.run("create table stock (available int, constraint stock_is_there check (available >= 0)); insert into stock values (19)").await;
+    world
+        .db
+        .run(
+            "create table stock (available int, constraint stock_is_there check (available >= 0)); insert into \
+        stock values (19)",
+        )
+        .await;
     let sidecar = world.start_inbox(settings).await;
     world.publish([message("EVT-47", r#"{"units": 20}"#)]).await;
     world.until_stored(1).await;

@@ -235,9 +235,9 @@ async fn names_that_differ_only_in_case_a_trailing_space_or_an_emoji_stay_distin
     const NAMES: [&str; 5] = ["a", "A", "a ", "a😀", "a😁"];
     let world = World::new().await;
     let _sidecar = world
-        .start_outbox(&format!(
-            "retry.max_attempts = 1\n[inbox.orders]\nqueue = '{{q}}.in'\ndeclare = {{}}\nordering_key = 'header:key'"
-        ))
+        .start_outbox(
+            "retry.max_attempts = 1\n[inbox.orders]\nqueue = '{q}.in'\ndeclare = {}\nordering_key = 'header:key'",
+        )
         .await;
     let incoming = NAMES.map(|name| message(name, "{}").header("key", name));
     world.amqp.publish("", &format!("{}.in", world.queue), incoming).await;

@@ -42,7 +42,8 @@ async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
 
     world.until_stored(4000).await;
     let overtaken =
-        "(select cast(message_id as decimal) < lag(cast(message_id as decimal)) over (partition by ordering_key order by id) as wrong
+        "(select cast(message_id as decimal) < lag(cast(message_id as decimal)) over (partition by ordering_key \
+         order by id) as wrong
                       from postbox.inbox_messages) m where wrong";
     assert_eq!(world.db.count(overtaken).await, 0);
 }

@@ -51,7 +51,10 @@ async fn pruning_removes_only_what_has_been_finished_for_long_enough() {
     world.db.until("(select count(*) = 5 and count(payload) = 4 from postbox.inbox_messages)").await;
     let left = world
         .db
-        .column::<String>("select message_id || ' ' || case when payload is null then 'false' else 'true' end from postbox.inbox_messages order by id")
+        .column::<String>(
+            "select message_id || ' ' || case when payload is null then 'false' else 'true' end \
+            from postbox.inbox_messages order by id",
+        )
         .await;
     assert_eq!(left, ["dead true", "held true", "waiting true", "young false", "ready true"]);
     assert_eq!(world.db.count("postbox.quarantined_messages").await, 2);

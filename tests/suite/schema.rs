@@ -42,7 +42,13 @@ async fn without_migrate_it_waits_for_a_dba_to_run_the_printed_script() {
 async fn it_runs_on_a_newer_schema_only_if_that_is_compatible() {
     let world = World::new().await;
     world.start_inbox("").await.stop().await;
-    world.db.run("insert into postbox.migrations (version, compatible_from) select max(version) + 1, 1 from postbox.migrations").await;
+    world
+        .db
+        .run(
+            "insert into postbox.migrations (version, compatible_from) select max(version) + 1, 1 \
+        from postbox.migrations",
+        )
+        .await;
     world.replica().await.stop().await;
     world.db.run("update postbox.migrations set compatible_from = version").await;
     world.launch(&[]).await.until_state("database", "needs a newer postbox").await;

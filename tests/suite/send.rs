@@ -103,7 +103,8 @@ async fn bytes_text_and_plain_inserts_are_published_as_given() {
     db.run("insert into postbox.outbox (outbox, payload) values ('events', '[5]'), ('events', '[6]')").await;
     // As ORMs write a column that is not set.
     db.run(
-        "insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, ordering_key, headers)
+        "insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, ordering_key, \
+         headers)
          values ('events', '', null, '', '', '', 'null'), ('events', '', '', null, null, null, null)",
     )
     .await;

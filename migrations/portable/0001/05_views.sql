@@ -49,7 +49,8 @@ select o.id, [text o.outbox] as outbox,
        o.error as reason, [time o.created_at] as created_at,
        [time case when o.state = 'waiting' then o.due_at end] as due_at,
        coalesce(nullif(o.content_type, ''),
-                case when o.payload is null then 'application/octet-stream' else 'application/json' end) as content_type,
+                case when o.payload is null then 'application/octet-stream' else 'application/json' end)
+         as content_type,
        nullif(o.routing_key, '') as routing_key, nullif(o.correlation_id, '') as correlation_id, o.headers,
        [bytes coalesce(o.payload_bytes, [bytes o.payload])] as payload, o.payload as payload_text
 from postbox_outbox o join postbox_outboxes b on b.name = o.outbox;

@@ -148,7 +148,12 @@ create table postbox_quarantine (
 create unique index postbox_quarantine_digest on postbox_quarantine (inbox_id, digest);
 create index postbox_quarantine_message_id on postbox_quarantine (message_id);
 
-create table postbox_quarantine_parts (id integer not null, n integer not null, part blob not null, primary key (id, n));
+create table postbox_quarantine_parts (
+  id   integer not null,
+  n    integer not null,
+  part blob not null,
+  primary key (id, n)
+);
 
 create table postbox_outboxes (name text primary key) without rowid;
 

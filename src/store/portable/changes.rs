@@ -79,7 +79,8 @@ pub async fn apply(
             // A row that only waits for its deliver_at has not failed.
             let failed = if action == Action::Retry { "and attempts > 0" } else { "" };
             let found = sql!(
-                "select id from postbox_outbox [index primary] where id in {given} and outbox = ? and {states} {failed}",
+                "select id from postbox_outbox [index primary] where id in {given} and outbox = ? \
+                 and {states} {failed}",
                 name
             );
             ("outbox", session.ids(found).await?)
@@ -118,7 +119,10 @@ const DUE_NOW: &str =
 
 async fn retry_incoming(session: &mut Session<'_>, lock: &IntakeLock, ids: &str) -> Result<()> {
     session
-        .run(sql!("update [rows postbox_unfinished id {ids}] {DUE_NOW}, swept = 0, ticket = null, error = null where id in {ids}"))
+        .run(sql!(
+            "update [rows postbox_unfinished id {ids}] {DUE_NOW}, swept = 0, ticket = null, error = null \
+            where id in {ids}"
+        ))
         .await?;
     // A dead message that has let go of its key joins the back of that key's line.
     let (inbox, lane) = (lock.inbox, lane("m"));

@@ -66,7 +66,8 @@ async fn mysql(session: &mut Session<'_>, role: &str) -> Result<Vec<Finding>> {
         (Severity::Warning, "innodb_doublewrite is off: unless the storage never tears a page, set it to on"),
         (
             Severity::Warning,
-            "postbox's procedures fail in a session with sql_safe_updates on, or a group_concat_max_len under 256 KiB: change those for the application",
+            "postbox's procedures fail in a session with sql_safe_updates on, or a group_concat_max_len under 256 \
+             KiB: change those for the application",
         ),
     ];
     for (column, (severity, message)) in (1..).zip(risks) {
@@ -81,11 +82,19 @@ async fn mysql(session: &mut Session<'_>, role: &str) -> Result<Vec<Finding>> {
         Ok(None) => None,
         Ok(Some(id)) => Some(Severity::Warning.finding(
             SUBJECT,
-            format!("session {id} has had a transaction open for over a minute, which holds back purge: end it, or claims slow down"),
+            format!(
+                "session {id} has had a transaction open for over a minute, which holds back purge: end it, or \
+                claims slow down"
+            ),
         )),
-        Err(_) => Some(Severity::Unknown.finding(SUBJECT, "long transactions are hidden from this user: grant it PROCESS to check")),
+        Err(_) => Some(Severity::Unknown.finding(
+            SUBJECT,
+            "long transactions are hidden \
+            from this user: grant it PROCESS to check",
+        )),
     });
-    let replicas = "replication is asynchronous unless it is set up otherwise, and a failover can then lose messages that were acked";
+    let replicas = "replication is asynchronous unless it is set up otherwise, \
+        and a failover can then lose messages that were acked";
     let has_replicas =
         session.ids(sql!("select 1 from information_schema.processlist where command like 'Binlog Dump%' limit 1"));
     // MySQL fails to list its sessions while one of them runs a statement with bytes in it.

@@ -48,7 +48,8 @@ impl Session<'_> {
         }
         let ids = list(ids);
         self.ids(sql!(
-            "select id from [rows postbox_unfinished id {ids}] where id in {ids} and {condition} [try postbox_unfinished]"
+            "select id from [rows postbox_unfinished id {ids}] where id in {ids} \
+             and {condition} [try postbox_unfinished]"
         ))
         .await
     }
@@ -66,7 +67,8 @@ impl Session<'_> {
     pub async fn recheck_keys(&mut self, lock: &IntakeLock) -> Result<bool> {
         let inbox = lock.inbox;
         let marks = self.ids(sql!(
-            "select n from postbox_vacated [index postbox_vacated_order] where inbox_id = {inbox} limit {RECHECK_AT_ONCE}"
+            "select n from postbox_vacated [index postbox_vacated_order] where inbox_id = {inbox} \
+             limit {RECHECK_AT_ONCE}"
         ));
         let marks = marks.await?;
         if marks.is_empty() {

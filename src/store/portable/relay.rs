@@ -50,7 +50,8 @@ impl Session<'_> {
             let line =
                 "from postbox_outbox o [index postbox_outbox_lanes] where o.outbox = ? and o.lane = l.lane and o.state";
             let first = sql!(
-                "select case when coalesce((select o.id {line} = 'waiting' limit 1), (select o.id {line} = 'dead' limit 1))
+                "select case when coalesce((select o.id {line} = 'waiting' limit 1), (select o.id {line} = 'dead' \
+                 limit 1))
                    is null then (select o.id {line} = 'held' order by o.lane, o.id limit 1) end from (",
                 name,
                 name,
@@ -60,8 +61,11 @@ impl Session<'_> {
             let heads = self.ids(first.and(lanes).and(sql!(") l"))).await?;
             if !heads.is_empty() {
                 let heads = list(heads);
-                self.run(sql!("update [rows postbox_outbox id {heads}] set state = 'waiting', due_at = created_at where id in {heads}"))
-                    .await?;
+                self.run(sql!(
+                    "update [rows postbox_outbox id {heads}] set state = 'waiting', due_at = created_at \
+                    where id in {heads}"
+                ))
+                .await?;
             }
         }
         Ok(())
@@ -226,7 +230,8 @@ async fn choose_due(session: &mut Session<'_>, step: &RelayStep, known: &str, bu
     let (name, limit, in_hand) = (step.outbox.as_str(), budget.max_rows, HashSet::<_>::from_iter(&step.known));
     let heads = session.rows(sql!(
         "select id, [outgoing bytes], lane from postbox_outbox [index postbox_outbox_due]
-         where outbox = ? and state = 'waiting' and due_at <= [now] and id not in {known} order by due_at, id limit {limit}",
+         where outbox = ? and state = 'waiting' and due_at <= [now] and id not in {known} order by due_at, id \
+         limit {limit}",
         name
     ));
     for heads in heads.await?.chunks(PARTS / 4) {

@@ -168,8 +168,12 @@ async fn it_finds_unsafe_settings_and_a_transaction_that_holds_back_purge() {
 async fn options_may_be_json_from_a_driver_or_from_json_object() {
     let world = World::new().await;
     let _sidecar = world.start_outbox("").await;
-    let escaped = world.db.quote(r#"{"message_id": "\u00e9\ud83d\ude00", "ordering_key": 47, "tenant": "null", "headers": {"a": "\ud83d\ude00"}}"#);
-    let built = "json_object('message_id', 'é😀', 'ordering_key', 47, 'tenant', 'null', 'routing_key', null, 'headers', json_object('a', '😀'))";
+    let escaped = world.db.quote(
+        r#"{"message_id": "\u00e9\ud83d\ude00", "ordering_key": 47,
+        "tenant": "null", "headers": {"a": "\ud83d\ude00"}}"#,
+    );
+    let built = "json_object('message_id', 'é😀', 'ordering_key', 47, 'tenant', 'null', 'routing_key', null, \
+        'headers', json_object('a', '😀'))";
     for options in [&escaped, built] {
         assert_eq!(world.db.value::<String>(&format!("call postbox_send('events', '1', {options})")).await, "é😀");
         let properties = world.amqp.receive(&world.queue, 1).await.remove(0).properties;

@@ -180,15 +180,21 @@ async fn its_own_commits_are_synchronous_whatever_the_default() {
 async fn send_takes_every_type_of_payload_and_headers() {
     let world = World::new().await;
     let _sidecar = world.start_outbox("").await;
-    world.db.run(r#"
+    world
+        .db
+        .run(
+            r#"
         select postbox.send('events', '{"a":  1}'::json, headers => '{}'::json);
         select postbox.send('events', '{"a":  2}'::jsonb, headers => '{}'::jsonb);
         select postbox.send('events'::varchar, 'words'::varchar, content_type => 'text/plain',
                             headers => null::varchar);
         select postbox.send_bytes('events', '\x00ff');
         insert into postbox.outbox (outbox, payload) values ('events', '[5]');
-        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state, attempts)
-        values ('events', '', null, '', '', 'null', null, null)"#).await;
+        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state, \
+        attempts)
+        values ('events', '', null, '', '', 'null', null, null)"#,
+        )
+        .await;
     let received = world.amqp.receive(&world.queue, 6).await;
     let received: Vec<_> =
         received.iter().map(|d| (&d.data[..], d.properties.content_type().as_ref().unwrap().as_str())).collect();

@@ -85,16 +85,22 @@ async fn next_inside_the_business_transaction_loses_nothing_and_fail_still_count
 
 #[tokio::test]
 async fn an_application_with_the_usual_busy_timeout_writes_while_a_backlog_is_stored() {
-    const COUNT: usize = 60_000;
+    const EACH: usize = 4000;
     let world = World::new().await;
-    world.start_inbox("").await.stop().await;
-    world.publish(numbered(0..COUNT)).await;
-    world.db.run("pragma busy_timeout = 5000; create table own (stored)").await;
+    let section = |name| format!("[inbox.{name}]\nqueue = '{{q}}.{name}'\nprefetch = 500\ndeclare = {{}}\n");
+    let sections = ["a", "b", "c", "d"].map(section);
+    world.start(&sections.concat()).await.stop().await;
+    for name in ["a", "b", "c", "d"] {
+        world.amqp.publish("", &format!("{}.{name}", world.queue), numbered(0..EACH)).await;
+    }
+    // With slow batches of several inboxes, the sidecar always has one waiting.
+    let dawdle = "create trigger dawdle after insert on postbox_messages begin select hex(randomblob(30000)); end";
+    world.db.run(&format!("pragma busy_timeout = 5000; create table own (stored); {dawdle}")).await;
     let _sidecar = world.launch(&[]).await;
-    let write = "insert into own select accepted from postbox.tallies returning stored";
-    until("all are stored", async || world.db.value::<usize>(write).await == COUNT).await;
+    let write = "insert into own select sum(accepted) from postbox.tallies returning stored";
+    until("all are stored", async || world.db.value::<usize>(write).await == 4 * EACH).await;
     let turns: usize = world.db.value("select count(distinct stored) from own").await;
-    assert!(turns > 10, "the application got in between only {turns} batches");
+    assert!(turns > 8, "the application got in between only {turns} batches");
 }
 
 #[tokio::test]

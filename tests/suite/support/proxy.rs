@@ -75,7 +75,7 @@ impl Proxy {
         }
     }
 
-    /// Passes on the next COMMIT of a batch or a relay's step, and ends that connection instead of passing on the answer.
+    /// Passes on the next COMMIT of a batch or a relay's step, and ends that connection before the answer.
     pub fn lose_next_commit_answer(&self) {
         self.lose_commit.store(true, Relaxed);
     }

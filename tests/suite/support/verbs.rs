@@ -186,7 +186,8 @@ impl Db {
     pub async fn fill_with(&self, ids: std::ops::Range<usize>, columns: &str, values: &str) {
         let numbers = self.numbers(ids);
         self.run(&format!(
-            "insert into postbox.outbox (outbox, message_id, {columns}) select 'events', n, {values} from {numbers} order by n"
+            "insert into postbox.outbox (outbox, message_id, {columns}) select 'events', n, {values} from {numbers} \
+             order by n"
         ))
         .await;
     }

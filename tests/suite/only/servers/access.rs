@@ -54,7 +54,8 @@ async fn the_whole_flow_works_with_the_least_privileges() {
     }
     // No right on the server as a whole, such as SUPER.
     let mysql = format!(
-        "grant select, insert, update, delete, create, drop, references, create view, create routine, alter routine, execute
+        "grant select, insert, update, delete, create, drop, references, create view, create routine, alter \
+         routine, execute
          on {queue}.* to `{owner}` with grant option;
          create table own (n int); grant select on own to `{runner}`, `{application}`"
     );
@@ -182,4 +183,22 @@ async fn no_password_shows_in_any_log_error_or_endpoint() {
         seen.push(world.cli(&["check"]).expect(2, &["postbox.toml:2: "]).stderr.clone());
     }
     seen.iter().for_each(|text| assert!(!text.contains("hunter2"), "{text}"));
+}
+
+#[tokio::test]
+async fn a_secret_file_that_was_saved_badly_gets_a_message_that_says_how() {
+    let world = World::new().await;
+    world
+        .configure(&format!("[database]\npassword_file = 'secret'\n[broker]\npassword_file = 'secret'\n{}", inbox("")));
+    for (saved, code, phrase) in [
+        ("hunter2 \r\n", 1, "the password starts or ends with a space"),
+        ("\"hunter2\"\n", 1, "the password is in quotes"),
+        ("\n", 1, "the password is empty"),
+        ("h\0u\0", 2, "secret is not UTF-8"),
+    ] {
+        std::fs::write(world.dir.join("secret"), saved).unwrap();
+        let ran = world.cli(&["check"]);
+        let said = ran.expect(code, &[]).stdout.clone() + &ran.stderr;
+        assert!(said.matches(phrase).count() == 2 && !said.contains("hunter2"), "{said}");
+    }
 }
