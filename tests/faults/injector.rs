@@ -4,6 +4,7 @@ use crate::{
     Plan,
     broker::Broker,
     database::Database,
+    processes::WINDOWS,
     producer::Producer,
     service::Service,
     support::{Engine, Flow, Proxy},
@@ -25,6 +26,7 @@ enum Fault {
     SidecarKill,
     SidecarTerm,
     SidecarFreeze,
+    SidecarCrash(&'static str),
     WorkerKill,
     WorkerTerm,
     WorkerFreeze,
@@ -73,6 +75,7 @@ impl<'a> Injector<'a> {
     fn deck(&self) -> Vec<Fault> {
         use Fault::*;
         let mut deck = [SidecarKill, SidecarTerm, SidecarFreeze, WorkerKill, WorkerTerm, WorkerFreeze].repeat(4);
+        deck.extend(WINDOWS.map(SidecarCrash));
         deck.extend([NetworkReset, NetworkDelay, NetworkBlackHole].repeat(2));
         deck.extend([RollingRestart, DatabaseDiskFull, BrokerRestart, BrokerKill, BrokerMemoryAlarm, QueueDeleted]);
         if self.database.engine != Engine::Sqlite {
@@ -127,6 +130,8 @@ impl<'a> Injector<'a> {
             Fault::SidecarKill => processes.signal(sidecar, Signal::KILL),
             Fault::SidecarTerm => processes.signal(sidecar, Signal::TERM),
             Fault::SidecarFreeze => processes.freeze(sidecar, spell * 7),
+            // Only A has both an inbox and an outbox.
+            Fault::SidecarCrash(window) => self.services[0].processes.crash_in(window, rng.u8(1..6)).await,
             Fault::WorkerKill => processes.signal(worker, Signal::KILL),
             Fault::WorkerTerm => processes.signal(worker, Signal::TERM),
             Fault::WorkerFreeze => processes.freeze(worker, spell * 4),
@@ -204,9 +209,6 @@ impl<'a> Injector<'a> {
         for (fault, (times, longest)) in &*self.log.borrow() {
             let waited = format!("; work went on within {:.0} s", longest.as_secs_f64().ceil());
             println!("  {times:3} {fault:?}{}", if longest.is_zero() { "" } else { &waited });
-        }
-        for (service, name) in self.services.iter().zip(["A", "B"]) {
-            println!("  crashes of {name}'s sidecars in named windows: {:?}", service.processes.crashes.borrow());
         }
         let network =
             self.log.borrow().range(Fault::NetworkReset..=Fault::NetworkBlackHole).map(|(_, (_, took))| *took).max();

@@ -23,6 +23,8 @@ use producer::Producer;
 use service::Service;
 use std::time::{Duration, Instant};
 
+const REPLICAS: usize = 3;
+
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub seed: u64,
@@ -51,7 +53,7 @@ async fn main() {
             run(Plan { seed: seed as u64, messages, faults, rate: (messages / faults / 5).max(50), long: true }).await
         }
         (Some(""), _) if is_chosen(&arguments) => {
-            run(Plan { seed: 1, messages: 3000, faults: 14, rate: 150, long: false }).await
+            run(Plan { seed: 1, messages: 2000, faults: 10, rate: 150, long: false }).await
         }
         (Some(""), _) => {}
         _ => panic!("POSTBOX_FAULTS is `long MESSAGES FAULTS SEED` or `soak MINUTES`"),
@@ -74,13 +76,12 @@ fn is_chosen(arguments: &[String]) -> bool {
 
 async fn run(plan: Plan) {
     let (database, broker) = tokio::join!(Database::start(plan.long), Broker::start(plan.long));
-    let services = Service::pair(&database, &broker, plan.seed, "keep_payloads = '10s'").await;
+    let services = Service::pair(REPLICAS, &database, &broker, plan.seed, "keep_payloads = '10s'").await;
     let (producer, began) = (Producer::new(&broker, &services[0].queue, plan), Instant::now());
     let injector = Injector::new(plan, &database, &broker, &services, &producer);
     let story = async {
         tokio::join!(producer.run(), async {
             injector.run().await;
-            services.iter().for_each(|service| service.processes.calm_down());
             producer.finish();
         });
         let stopped = Instant::now();

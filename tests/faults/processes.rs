@@ -1,10 +1,9 @@
 //! A service's sidecars and workers, started again whenever they end, as Kubernetes would.
 
-use crate::support::{binary, setting};
+use crate::support::{binary, setting, until};
 use rustix::process::{Pid, Signal, kill_process};
 use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeMap,
+    cell::RefCell,
     fs::File,
     os::unix::process::ExitStatusExt,
     path::PathBuf,
@@ -12,12 +11,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-const WINDOWS: [&str; 5] = ["after_receive", "before_commit", "before_ack", "after_publish", "before_delete"];
+pub const WINDOWS: [&str; 5] = ["after_receive", "before_commit", "before_ack", "after_publish", "before_delete"];
 
 struct Process {
     child: Child,
-    /// Where a sidecar will kill itself.
-    window: Option<&'static str>,
+    is_doomed: bool,
     frozen_until: Option<Instant>,
 }
 
@@ -28,36 +26,39 @@ pub struct Processes {
     /// The sidecars, and then as many workers.
     running: RefCell<Vec<Process>>,
     rng: RefCell<fastrand::Rng>,
-    calm: Cell<bool>,
-    pub crashes: RefCell<BTreeMap<&'static str, usize>>,
+    /// While it is set, only the first sidecar starts again, and kills itself there.
+    failpoint: RefCell<Option<String>>,
 }
 
 impl Processes {
-    /// `dir` has the config, and gets the log. Unless it is `calm`, some sidecars are set to crash.
-    pub fn start(dir: PathBuf, replicas: usize, worker_arguments: Vec<String>, seed: u64, calm: bool) -> Self {
-        let (rng, (running, crashes)) = (fastrand::Rng::with_seed(seed).into(), Default::default());
-        let processes = Self { dir, replicas, worker_arguments, running, rng, calm: calm.into(), crashes };
+    /// `dir` has the config, and gets the log.
+    pub fn start(dir: PathBuf, replicas: usize, worker_arguments: Vec<String>, seed: u64) -> Self {
+        let (rng, (running, failpoint)) = (fastrand::Rng::with_seed(seed).into(), Default::default());
+        let processes = Self { dir, replicas, worker_arguments, running, rng, failpoint };
         processes.running.replace((0..2 * replicas).map(|index| processes.launch(index)).collect());
         processes
     }
 
     fn launch(&self, index: usize) -> Process {
-        let (mut rng, mut window) = (self.rng.borrow_mut(), None);
+        let failpoint = self.failpoint.borrow().clone().filter(|_| index == 0);
         let mut command = if index < self.replicas {
             // With that signal ignored, a file size limit fails a write as a full disk does.
             let mut sidecar = Command::new("sh");
             sidecar.args(["-c", "trap '' XFSZ; exec \"$0\" run"]).arg(binary()).env_clear();
             sidecar.env("POSTBOX_CONFIG", self.dir.join("postbox.toml"));
-            window = rng.choice(WINDOWS).filter(|_| !self.calm.get() && rng.u8(..4) == 0);
-            sidecar.envs(window.map(|window| ("POSTBOX_FAILPOINT", format!("{window}=kill*{}", rng.u8(1..60)))));
+            sidecar.envs(failpoint.iter().map(|failpoint| ("POSTBOX_FAILPOINT", failpoint)));
             sidecar
         } else {
             let mut worker = Command::new("/proc/self/exe");
-            worker.args(["worker", &rng.u64(..).to_string()]).args(&self.worker_arguments);
+            worker.args(["worker", &self.rng.borrow_mut().u64(..).to_string()]).args(&self.worker_arguments);
             worker
         };
         let log = File::options().create(true).append(true).open(self.dir.join("log")).unwrap();
-        Process { child: command.stdin(Stdio::null()).stderr(log).spawn().unwrap(), window, frozen_until: None }
+        Process {
+            child: command.stdin(Stdio::null()).stderr(log).spawn().unwrap(),
+            is_doomed: failpoint.is_some(),
+            frozen_until: None,
+        }
     }
 
     pub async fn supervise(&self) {
@@ -67,10 +68,12 @@ impl Processes {
                 if let Some(status) = process.child.try_wait().unwrap() {
                     let by_us = [Signal::KILL, Signal::TERM].iter().any(|ours| status.signal() == Some(ours.as_raw()));
                     assert!(status.success() || by_us, "process {index} has failed: {status}");
-                    if let Some(window) = process.window.filter(|_| !status.success()) {
-                        *self.crashes.borrow_mut().entry(window).or_default() += 1;
+                    if process.is_doomed {
+                        self.failpoint.take();
                     }
-                    *process = self.launch(index);
+                    if self.failpoint.borrow().is_none() || !(1..self.replicas).contains(&index) {
+                        *process = self.launch(index);
+                    }
                 } else if process.frozen_until.take_if(|until| Instant::now() > *until).is_some() {
                     kill_process(Pid::from_child(&process.child), Signal::CONT).unwrap();
                 }
@@ -78,20 +81,22 @@ impl Processes {
         }
     }
 
-    /// No more are set to crash.
-    pub fn calm_down(&self) {
-        self.calm.set(true);
+    /// Leaves all the work to one sidecar, until that has crashed in the window.
+    pub async fn crash_in(&self, window: &str, passes: u8) {
+        self.failpoint.replace(Some(format!("{window}=kill*{passes}")));
+        (0..self.replicas).for_each(|index| self.signal(index, Signal::TERM));
+        until(&format!("a sidecar crashes {window}"), async || self.failpoint.borrow().is_none()).await;
     }
 
     pub fn pid(&self, index: usize) -> Pid {
         Pid::from_child(&self.running.borrow()[index].child)
     }
 
-    /// Only `supervise` waits for a process, so its id is still its own.
+    /// The id of a process that has ended may be another's by now.
     pub fn signal(&self, index: usize, signal: Signal) {
-        kill_process(self.pid(index), signal).unwrap();
-        if signal != Signal::STOP {
-            self.running.borrow_mut()[index].window = None;
+        let child = &mut self.running.borrow_mut()[index].child;
+        if child.try_wait().unwrap().is_none() {
+            kill_process(Pid::from_child(child), signal).unwrap();
         }
     }
 

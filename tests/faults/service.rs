@@ -9,8 +9,6 @@ use crate::{
 };
 use futures_util::future::join_all;
 
-const REPLICAS: usize = 3;
-
 pub struct Service {
     pub queue: String,
     pub processes: Processes,
@@ -39,24 +37,13 @@ impl Setup {
 
 impl Service {
     /// A reads a quorum queue that someone else has declared, with the broker's defaults, and sends to B's.
-    pub async fn pair(database: &Database, broker: &Broker, seed: u64, settings: &str) -> [Self; 2] {
-        Self::pair_of(REPLICAS, database, broker, Some(seed), settings).await
-    }
-
-    /// Without a seed, no sidecar is set to crash.
-    pub async fn pair_of(
-        replicas: usize,
-        database: &Database,
-        broker: &Broker,
-        seed: Option<u64>,
-        settings: &str,
-    ) -> [Self; 2] {
+    pub async fn pair(replicas: usize, database: &Database, broker: &Broker, seed: u64, settings: &str) -> [Self; 2] {
         let orders = inbox(&format!("ordering_key = 'json:/from'\nclaim_timeout = '5s'\nTUNING\n{settings}"));
         let start = async |sections: String, role: &str| {
             let setup = prepare(database, broker, sections).await;
             let arguments = [role.to_owned()].into_iter().chain(setup.urls.iter().cloned()).collect();
-            let own_seed = seed.unwrap_or(0) * 2 + u64::from(role == "keep");
-            let processes = Processes::start(setup.world.dir.clone(), replicas, arguments, own_seed, seed.is_none());
+            let own_seed = seed * 2 + u64::from(role == "keep");
+            let processes = Processes::start(setup.world.dir.clone(), replicas, arguments, own_seed);
             Self { queue: setup.world.queue.clone(), processes, setup }
         };
         let b = start(orders.clone(), "keep").await;

@@ -33,7 +33,7 @@ async fn sample(database: &Database, service: &Service) -> [usize; 3] {
 
 pub async fn run(minutes: usize) {
     let (database, broker) = tokio::join!(Database::start(false), Broker::start(false));
-    let services = Service::pair_of(1, &database, &broker, None, "keep_payloads = '30s'\nkeep_ids = '2m'").await;
+    let services = Service::pair(1, &database, &broker, 1, "keep_payloads = '30s'\nkeep_ids = '2m'").await;
     let plan = Plan { seed: 1, messages: 0, faults: 0, rate: RATE, long: true };
     let (producer, mut samples) = (Producer::new(&broker, &services[0].queue, plan), Vec::new());
     println!("minute, transfers, {}", COLUMNS.join("; "));

@@ -190,8 +190,8 @@ async fn send_takes_every_type_of_payload_and_headers() {
                             headers => null::varchar);
         select postbox.send_bytes('events', '\x00ff');
         insert into postbox.outbox (outbox, payload) values ('events', '[5]');
-        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state, \
-        attempts)
+        insert into postbox.outbox (outbox, payload_bytes, message_id, content_type, routing_key, headers, state,
+                                    attempts)
         values ('events', '', null, '', '', 'null', null, null)"#,
         )
         .await;
