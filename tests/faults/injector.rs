@@ -36,6 +36,8 @@ enum Fault {
     // After each of the rest, the run waits until work has gone on.
     NetworkReset,
     NetworkDelay,
+    /// Only between A and the broker, while A's outbox fills.
+    NetworkSilentBroker,
     NetworkBlackHole,
     DatabaseRestart,
     DatabaseKill,
@@ -96,6 +98,8 @@ impl<'a> Injector<'a> {
             if deck.is_empty() {
                 deck = self.deck();
                 rng.shuffle(&mut deck);
+                // Even a short run has the two that expose an early ack and an early delete.
+                deck.extend([Fault::NetworkSilentBroker, Fault::SidecarCrash("before_commit")]);
             }
             let fault = deck.pop().unwrap();
             sleep(Duration::from_millis(rng.u64(200..1200))).await;
@@ -115,6 +119,7 @@ impl<'a> Injector<'a> {
         let sidecar = rng.usize(..processes.replicas);
         let worker = processes.replicas + sidecar;
         let paths: Vec<&Proxy> = match rng.u8(..3) {
+            _ if fault == Fault::NetworkSilentBroker => self.services[0].setup.broker_paths.iter().collect(),
             0 => setup.database_paths.iter().collect(),
             1 => setup.broker_paths.iter().collect(),
             _ => setup.database_paths.iter().chain(&setup.broker_paths).collect(),
@@ -147,6 +152,13 @@ impl<'a> Injector<'a> {
             Fault::NetworkReset => disturb(Flow::Cut, spell).await,
             Fault::NetworkDelay => disturb(Flow::Delayed(spell / 10), spell).await,
             Fault::NetworkBlackHole => disturb(Flow::BlackHole, spell * 2).await,
+            Fault::NetworkSilentBroker => {
+                // A's workers fall behind first, so that they have something to send.
+                let a = &self.services[0].processes;
+                (a.replicas..2 * a.replicas).for_each(|worker| a.freeze(worker, Duration::from_millis(1500)));
+                sleep(Duration::from_millis(1200)).await;
+                disturb(Flow::BlackHole, spell * 2).await
+            }
             Fault::DatabaseRestart => database.restart("stop", spell).await,
             Fault::DatabaseKill => database.restart("kill", spell).await,
             Fault::DatabaseReadOnly => database.read_only(spell).await,

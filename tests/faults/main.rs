@@ -53,7 +53,7 @@ async fn main() {
             run(Plan { seed: seed as u64, messages, faults, rate: (messages / faults / 5).max(50), long: true }).await
         }
         (Some(""), _) if is_chosen(&arguments) => {
-            run(Plan { seed: 1, messages: 2000, faults: 10, rate: 150, long: false }).await
+            run(Plan { seed: 1, messages: 2000, faults: 8, rate: 150, long: false }).await
         }
         (Some(""), _) => {}
         _ => panic!("POSTBOX_FAULTS is `long MESSAGES FAULTS SEED` or `soak MINUTES`"),
@@ -85,7 +85,7 @@ async fn run(plan: Plan) {
             producer.finish();
         });
         let stopped = Instant::now();
-        checker::until_drained(&database, &services, producer.confirmed(), Duration::from_secs(90)).await;
+        checker::until_drained(&database, &services, producer.confirmed(), Duration::from_secs(60)).await;
         stopped.elapsed()
     };
     let drained = tokio::select! {

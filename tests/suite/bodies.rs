@@ -30,7 +30,8 @@ fn as_json(Claim { row, .. }: &Claim) -> Value {
 async fn any_body_arrives_intact() {
     let world = World::new().await;
     let _sidecar = world.start_inbox("").await;
-    let mut large = vec![0; 15 << 20];
+    // MariaDB's default max_allowed_packet is 16 MiB.
+    let mut large = vec![0; world.db.engine.pick(16, 15, 16) << 20];
     fastrand::Rng::with_seed(1).fill(&mut large);
     // Whether it can be read as text, and as jsonb.
     let bodies: [(&[u8], bool, bool); 10] = [
