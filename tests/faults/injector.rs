@@ -99,7 +99,7 @@ impl<'a> Injector<'a> {
                 deck = self.deck();
                 rng.shuffle(&mut deck);
                 // Even a short run has the two that expose an early ack and an early delete.
-                deck.extend([Fault::NetworkSilentBroker, Fault::SidecarCrash("before_commit")]);
+                deck.extend([Fault::SidecarCrash("before_commit"), Fault::NetworkSilentBroker]);
             }
             let fault = deck.pop().unwrap();
             sleep(Duration::from_millis(rng.u64(200..1200))).await;
