@@ -52,13 +52,9 @@ impl<C> Connections<C> {
     pub async fn timed<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
         let result = within(limit, "the database", work).await;
         if let Err(Error::Unavailable(_)) = result {
-            self.forget_idle();
+            self.idle.lock().unwrap().clear();
         }
         result
-    }
-
-    pub fn forget_idle(&self) {
-        self.idle.lock().unwrap().clear();
     }
 
     /// An idle connection, or a new one to the first node that `connect` accepts.

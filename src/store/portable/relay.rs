@@ -294,7 +294,6 @@ async fn read(session: &mut Session<'_>, ids: Vec<i64>) -> Result<Vec<Outgoing>>
 }
 
 fn outgoing(row: &Row) -> Result<(bool, Outgoing)> {
-    let given = |column| row.optional_text(column).map(|text| text.filter(|text| !text.is_empty()));
     let (payload, usual_type) = match row.optional_bytes(12)? {
         Some(text) => (text, "application/json"),
         None => (row.bytes(13)?, "application/octet-stream"),
@@ -305,13 +304,13 @@ fn outgoing(row: &Row) -> Result<(bool, Outgoing)> {
         payload: payload.into(),
         created_unix_seconds: row.count(3)? / 1000,
         message_id: row.text(4)?,
-        ordering_key: given(5)?,
-        tenant: given(6)?,
-        message_type: given(7)?,
-        routing_key: given(8)?,
-        correlation_id: given(9)?,
-        headers: given(10)?.filter(|headers| headers.trim() != "null"),
-        content_type: given(11)?.unwrap_or_else(|| usual_type.into()),
+        ordering_key: row.given(5)?,
+        tenant: row.given(6)?,
+        message_type: row.given(7)?,
+        routing_key: row.given(8)?,
+        correlation_id: row.given(9)?,
+        headers: row.given(10)?.filter(|headers| headers.trim() != "null"),
+        content_type: row.given(11)?.unwrap_or_else(|| usual_type.into()),
     };
     Ok((row.flag(2)?, message))
 }

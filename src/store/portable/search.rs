@@ -118,7 +118,6 @@ pub fn page(side: Side, filter: &Filter, after: i64, limit: usize) -> Sql<'_> {
 }
 
 pub fn entry(side: Side, row: &Row) -> Result<Entry> {
-    let given = |column| row.optional_text(column).map(|text| text.filter(|text| !text.is_empty()));
     let (now, due_at) = (row.int(4)?, row.optional_int(15)?);
     Ok(Entry {
         side,
@@ -128,12 +127,12 @@ pub fn entry(side: Side, row: &Row) -> Result<Entry> {
         created_at: row.optional_time(3)?.unwrap_or_default(),
         age_seconds: (now - row.int(3)?) as f64 / 1000.0,
         reason: row.optional_text(5)?,
-        message_id: given(6)?,
-        tenant: given(7)?,
-        ordering_key: given(8)?,
-        message_type: given(9)?,
-        source: given(10)?,
-        revision: given(11)?,
+        message_id: row.given(6)?,
+        tenant: row.given(7)?,
+        ordering_key: row.given(8)?,
+        message_type: row.given(9)?,
+        source: row.given(10)?,
+        revision: row.given(11)?,
         attempts: row.optional_int(12)?.map(|attempts| attempts as u32),
         detail: row.optional_text(13)?,
         copies: row.optional_int(14)?.map(|copies| copies as u64),

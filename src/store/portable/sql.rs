@@ -201,6 +201,11 @@ impl Row {
         Ok(self.optional_bytes(column)?.map(|bytes| String::from_utf8_lossy(bytes).into_owned()))
     }
 
+    /// Text, with '' as absent.
+    pub fn given(&self, column: usize) -> Result<Option<String>> {
+        Ok(self.optional_text(column)?.filter(|text| !text.is_empty()))
+    }
+
     /// RFC 3339, from Unix milliseconds.
     pub fn optional_time(&self, column: usize) -> Result<Option<String>> {
         Ok(self.optional_int(column)?.map(time))

@@ -15,7 +15,10 @@ const UNSETTLED: &str = "its claim was committed without postbox_complete, so it
                          look at them before a retry";
 
 /// With on_dead = "continue". A worker gets a moment to defer a message that the sweep has just declared dead.
-const HOLDS_KEY: &str = "u.state = 'dead' and u.lane is not null and (not u.swept or u.due_at < [now] - 1000)";
+/// A dead row's time is negated when it lets go of its key, so that the index keeps it out of this search.
+const HOLDS_KEY: &str =
+    "u.state = 'dead' and u.lane is not null and (not u.swept or u.due_at < [now] - 1000) and u.due_at > 0";
+const CLAIMED: &str = "u.state = 'claimed'";
 const OVERDUE: &str = "u.state = 'taken' and u.due_at <= [now]";
 
 pub struct Need {
@@ -28,24 +31,21 @@ pub struct Need {
 }
 
 pub fn needs(inboxes: &[InboxId]) -> Sql<'static> {
-    let any = |condition: &str, index: &str| {
-        format!("(select 1 from postbox_unfinished u [index {index}] where u.inbox_id = i.id and {condition} limit 1)")
+    let any = |condition: &str| {
+        format!(
+            "(select 1 from postbox_unfinished u [index postbox_due] where u.inbox_id = i.id and {condition} limit 1)"
+        )
     };
-    let [overdue, unsettled, retry_due] = [OVERDUE, "u.state = 'claimed'", "u.state = 'waiting' and u.due_at <= [now]"]
-        .map(|condition| any(condition, "postbox_due"));
-    let (dead_keys, inboxes) = (any(&recent(HOLDS_KEY), "postbox_due"), list(inboxes.iter().map(|id| i64::from(*id))));
+    let [overdue, unsettled, dead_keys, retry_due] =
+        [OVERDUE, CLAIMED, HOLDS_KEY, "u.state = 'waiting' and u.due_at <= [now]"].map(any);
+    let inboxes = list(inboxes.iter().map(|id| i64::from(*id)));
     sql!(
-        "select i.id, {overdue}, {unsettled}, 
+        "select i.id, {overdue}, {unsettled},
                 case when not i.dead_holds_key and instr(i.selectors, '\"ordering_key\":[]') = 0 then {dead_keys} end,
                 (select 1 from postbox_vacated v [index postbox_vacated_order] where v.inbox_id = i.id limit 1),
                 case when not i.paused then {retry_due} end
          from postbox_inboxes i where i.id in {inboxes}"
     )
-}
-
-/// A dead row's time is negated when it lets go of its key, so that the index keeps it out of this search.
-fn recent(condition: &str) -> String {
-    format!("{condition} and u.due_at > 0")
 }
 
 impl Need {
@@ -64,10 +64,10 @@ impl Need {
                 swept.changed |= self.count_attempts(&mut session, OVERDUE, None).await?;
             }
             if self.unsettled {
-                swept.changed |= self.count_attempts(&mut session, "u.state = 'claimed'", Some(UNSETTLED)).await?;
+                swept.changed |= self.count_attempts(&mut session, CLAIMED, Some(UNSETTLED)).await?;
             }
             if self.dead_keys {
-                let ids = list(self.lock(&mut session, &recent(HOLDS_KEY)).await?);
+                let ids = list(self.lock(&mut session, HOLDS_KEY).await?);
                 session.vacate(&ids).await?;
                 session
                     .run(sql!(
