@@ -31,21 +31,23 @@ async fn a_declared_queue_keeps_a_message_through_many_redeliveries() {
     assert_eq!(world.db.claim().await.row.named::<Value>("headers")["x-delivery-count"], 30);
 }
 
-/// Ten messages that a sidecar has in hand and cannot store.
+/// Ten messages that a sidecar has in hand and cannot store. The batch that it keeps trying is the first alone.
 async fn in_a_database_outage() -> (World, Proxy, Sidecar) {
     let mut world = World::new().await;
     let proxy = Proxy::to(&world.database_url).await;
     world.database_url = proxy.url.clone();
     let sidecar = world.start_inbox("").await;
     proxy.set(Flow::Cut);
-    world.publish(numbered(0..10)).await;
+    world.publish(numbered(0..1)).await;
     sidecar.until_state("orders", "cannot store messages").await;
+    world.publish(numbered(1..10)).await;
+    until_ready_in_queue(&world, 0).await;
     (world, proxy, sidecar)
 }
 
 async fn redeliveries(world: &World) -> Vec<u64> {
     world.until_stored(10).await;
-    let headers = world.db.column::<Value>("select headers from postbox.inbox_messages").await;
+    let headers = world.db.column::<Value>("select headers from postbox.inbox_messages order by message_id").await;
     headers.iter().map(|headers| headers["x-delivery-count"].as_u64().unwrap_or(0)).collect()
 }
 
@@ -66,7 +68,7 @@ async fn deliveries_are_handed_back_once_long_before_the_ack_timeout() {
     sleep(Duration::from_secs(3)).await;
     assert_eq!(world.amqp.counts(&world.queue).await, (10, 0));
     proxy.set(Flow::Open);
-    assert_eq!(redeliveries(&world).await.into_iter().max(), Some(1));
+    assert_eq!(redeliveries(&world).await, [0, 1, 1, 1, 1, 1, 1, 1, 1, 1]);
 }
 
 /// Makes the database abort any batch with the message id 5.
