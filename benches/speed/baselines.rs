@@ -1,29 +1,24 @@
 //! What the broker allows, and what hand-written code gets. Each returns messages a second.
 
 use crate::{
-    support::{Engine, World},
+    support::{Engine, Message, World},
     workload::Load,
 };
 use futures_util::StreamExt;
 use lapin::{Consumer, message::Delivery, options::BasicAckOptions};
 use sqlx::{MySqlPool, PgPool, QueryBuilder, SqlitePool, pool::PoolOptions};
-use std::{collections::VecDeque, time::Instant};
+use std::time::Instant;
 
 /// Pipelined confirms and no database: the ceiling for a relay.
 pub async fn publish_only(world: &World, load: Load) -> f64 {
-    let (began, mut unconfirmed) = (Instant::now(), VecDeque::new());
-    let window = ((64 << 20) / load.bytes).min(2000);
-    for message in load.messages() {
+    let (messages, window) = (load.messages().collect::<Vec<_>>(), ((64 << 20) / load.bytes).min(4000));
+    let publish = async |Message { properties, body }| {
         let (channel, queue) = (&world.amqp.channel, world.queue.as_str().into());
-        let sent = channel.basic_publish("".into(), queue, Default::default(), &message.body, message.properties);
-        unconfirmed.push_back(sent.await.unwrap());
-        if unconfirmed.len() >= window {
-            unconfirmed.pop_front().unwrap().await.unwrap();
-        }
-    }
-    for confirm in unconfirmed {
-        confirm.await.unwrap();
-    }
+        let sent = channel.basic_publish("".into(), queue, Default::default(), &body, properties);
+        assert!(sent.await.unwrap().await.unwrap().is_ack());
+    };
+    let began = Instant::now();
+    futures_util::stream::iter(messages).for_each_concurrent(window, publish).await;
     load.count as f64 / began.elapsed().as_secs_f64()
 }
 
@@ -53,7 +48,10 @@ impl Bare {
         );
         world
             .db
-            .run(&format!("{}create table bare (id {columns})", engine.pick("", "", "pragma journal_mode = wal; ")))
+            .run(&format!(
+                "{}create table if not exists bare (id {columns})",
+                engine.pick("", "", "pragma journal_mode = wal; ")
+            ))
             .await;
         match engine {
             Engine::Postgres => Self::Postgres(options(connections).connect(url).await.unwrap()),

@@ -1,14 +1,17 @@
-//! `cargo bench [-- PART... DATABASE...]`: postbox beside its ceilings and baselines, on the same servers in one run.
+//! `cargo bench [-- PART... DATABASE... peers]`: postbox beside its ceilings and baselines, on the same servers in one run.
 //! docs/speed.md has the method.
 
 mod baselines;
 mod broker;
 mod operator;
+mod peers;
 mod report;
 mod sql;
+mod strain;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/suite/support/mod.rs"]
 mod support;
+mod through;
 mod tickets;
 mod timing;
 mod workload;
@@ -16,16 +19,17 @@ mod workload;
 use std::{os::unix::process::CommandExt, process::Command};
 use workload::Load;
 
-const USUAL: [&str; 6] = ["ingest", "relay", "claim", "send", "latency", "idle"];
+const USUAL: [&str; 7] = ["ingest", "relay", "claim", "through", "send", "latency", "idle"];
 const DATABASES: [&str; 4] = ["postgres", "mariadb", "mysql", "sqlite"];
 /// The others run only on PostgreSQL.
-const EVERYWHERE: [&str; 4] = ["ingest", "relay", "claim", "operator"];
+const EVERYWHERE: [&str; 5] = ["ingest", "relay", "claim", "distance", "operator"];
 /// These take minutes each, and up to 5 GB of disk.
-const LONG: [&str; 4] = ["sizes", "strain", "operator", "takeover"];
+const LONG: [&str; 7] = ["sizes", "backlogs", "kept", "snapshot", "distance", "operator", "takeover"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let mut parts: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let with_peers = parts.extract_if(.., |word| word == "peers").count() > 0;
     if let Some(unknown) =
         parts.iter().find(|part| !USUAL.iter().chain(&LONG).chain(&DATABASES).any(|known| known == part))
     {
@@ -37,6 +41,9 @@ async fn main() {
     if std::env::var_os("POSTBOX_TEST_DIR").is_none() {
         let with_servers = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/with-servers");
         panic!("{}", Command::new(with_servers).env_remove("POSTBOX_DATABASE").args(std::env::args()).exec());
+    }
+    if with_peers {
+        peers::install();
     }
     let mut databases: Vec<_> = parts.extract_if(.., |word| DATABASES.contains(&&**word)).collect();
     if databases.is_empty() {
@@ -75,7 +82,12 @@ async fn run(part: &str, load: Load) {
         "latency" => timing::latency().await,
         "idle" => timing::idle().await,
         "sizes" => broker::sizes().await,
-        "strain" => sql::strain().await,
+        "through" => through::through(load).await,
+        "backlogs" => strain::backlogs().await,
+        "kept" => strain::kept().await,
+        "snapshot" => strain::snapshot().await,
+        "distance" if load.server.is_some_and(|url| url.starts_with("sqlite")) => {}
+        "distance" => strain::distance(load).await,
         _ => operator::commands(load).await,
     }
 }

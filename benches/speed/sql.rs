@@ -1,10 +1,11 @@
 //! The application's side, driven by pgbench on four connections with prepared statements.
 
 use crate::{
-    broker::{install, rate_of},
+    broker::install,
+    peers,
     report::compare,
     support::*,
-    workload::{Load, discard, fill_inbox},
+    workload::{Load, add_stock, discard, fill_inbox},
 };
 use std::process::Command;
 
@@ -27,23 +28,17 @@ fn pgbench(world: &World, statements: &[&str], transactions: usize) -> f64 {
     output.split("tps = ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
 }
 
-async fn shop() -> World {
+pub async fn shop(sections: &str) -> World {
     let world = Load::USUAL.world().await;
-    install(&world, &(inbox("max_pending = 10_000_000") + &outbox("")));
-    world
-        .db
-        .run(
-            "create table stock (sku int primary key, available bigint) with (fillfactor = 50);
-                  insert into stock select n, 1e9 from generate_series(0, 999) n",
-        )
-        .await;
+    install(&world, sections);
+    add_stock(&world.db).await;
     world
 }
 
 /// Messages a second.
-fn claims(world: &World, rows: usize, count: usize) -> f64 {
+pub fn claims(world: &World, rows: usize, count: usize) -> f64 {
     let statements = match rows {
-        1 => ["select * from postbox.claim('orders') \\aset", MUTATE, "select postbox.complete(:id);"],
+        1 => ["select id, payload_text from postbox.claim('orders') \\gset", MUTATE, "select postbox.complete(:id);"],
         _ => [
             "select array_agg(id)::text as ids, sum(length(payload_text)) from postbox.claim('orders', 100) \\gset",
             MUTATE,
@@ -71,13 +66,19 @@ async fn hand_written(world: &World, rows: usize, count: usize) -> f64 {
 }
 
 pub async fn claim() {
-    for (rows, count) in [(1, 20_000), (100, 200_000)] {
-        let names = ["empty transaction", "SKIP LOCKED and DELETE", "postbox", "postbox, 1,000 keys"];
-        compare(&format!("Claim {rows}, mutate and complete, messages a second"), &names, 2, async |name| {
-            let world = shop().await;
+    for (rows, count) in [(1, 12_000), (100, 200_000)] {
+        let others = ["empty transaction", "SKIP LOCKED and DELETE", peers::PGMQ[0], peers::PGMQ[1]];
+        let names = peers::among(&[&others[..], &["postbox", "postbox, 1,000 keys"]].concat(), Load::USUAL);
+        compare(&format!("Claim {rows}, mutate and complete, messages"), &names, async |name| {
+            let world = shop(&inbox("")).await;
             let rate = match name {
                 "empty transaction" => pgbench(&world, &["select 1;", MUTATE, "select 1;"], 20_000) * rows as f64,
                 "SKIP LOCKED and DELETE" => hand_written(&world, rows, count * 3 / 2).await,
+                _ if peers::PGMQ.contains(&name) => {
+                    let [take, finish] = peers::pgmq(&world, name, rows, count * 3 / 2).await;
+                    world.db.run("vacuum analyze").await;
+                    pgbench(&world, &[&take, MUTATE, &finish], count / rows) * rows as f64
+                }
                 _ => {
                     fill_inbox(&world.db, count * 3 / 2, "ready", name.contains("keys").then_some(1000)).await;
                     world.db.run("vacuum analyze").await;
@@ -94,8 +95,8 @@ pub async fn claim() {
 
 pub async fn send() {
     let payload = format!("'{{\"p\": \"{}\"}}'", "x".repeat(247));
-    compare("One send, transactions a second", &["plain insert", "postbox.send"], 1, async |name| {
-        let world = shop().await;
+    compare("One send, transactions", &["plain insert", "postbox.send"], async |name| {
+        let world = shop(&outbox("")).await;
         world.db.run("create table plain (id bigserial primary key, payload text)").await;
         let statement = match name {
             "plain insert" => format!("insert into plain (payload) values ({payload});"),
@@ -106,74 +107,4 @@ pub async fn send() {
         rate
     })
     .await;
-}
-
-/// Conditions under which a queue in a database usually collapses.
-pub async fn strain() {
-    let conditions = [
-        "undisturbed",
-        "2 million pending, no statistics",
-        "a held snapshot, after 1 million",
-        "a held snapshot, after 2 million",
-    ];
-    let passed = |condition: &str| if condition.ends_with("1 million") { 1_000_000 } else { 2_000_000 };
-    compare("Claim 1 under strain, messages a second", &conditions, 1, async |condition| {
-        let world = shop().await;
-        world.db.run("alter table postbox.unfinished set (autovacuum_enabled = off)").await;
-        let _holder = if condition.contains("snapshot") { Some(hold_snapshot(&world).await) } else { None };
-        fill_inbox(&world.db, 30_000 + if condition == "undisturbed" { 0 } else { passed(condition) }, "ready", None)
-            .await;
-        world.db.run("checkpoint").await;
-        let sidecar = world.replica().await;
-        if condition.contains("snapshot") {
-            claims(&world, 100, passed(condition));
-        }
-        let rate = claims(&world, 1, 10_000);
-        drop(sidecar);
-        discard(world).await;
-        rate
-    })
-    .await;
-
-    let conditions = [conditions[0], conditions[1], conditions[2], "200,000 behind a dead row", "1 million scheduled"];
-    compare("Outbox to broker under strain, messages a second", &conditions, 1, strained_relay).await;
-}
-
-async fn hold_snapshot(world: &World) -> Db {
-    let holder = world.connect().await;
-    holder.run("begin isolation level repeatable read; select count(*) from stock").await;
-    holder
-}
-
-async fn add_rows(world: &World, count: usize, key: &str, deliver_at: &str) {
-    let sql = format!(
-        "insert into postbox.outbox (outbox, payload, ordering_key, deliver_at)
-         select 'events', '{{}}', {key}, {deliver_at} from generate_series(1, {count})"
-    );
-    world.db.run(&sql).await;
-}
-
-async fn strained_relay(condition: &str) -> f64 {
-    let (world, load) = (shop().await, Load::USUAL);
-    world.configure(&outbox(""));
-    world.db.run("alter table postbox.outbox set (autovacuum_enabled = off)").await;
-    let _holder = if condition.contains("snapshot") { Some(hold_snapshot(&world).await) } else { None };
-    if condition.contains("snapshot") {
-        add_rows(&world, 1_000_000, "null", "null").await;
-        world.db.run("delete from postbox.outbox").await;
-    } else if condition.contains("scheduled") {
-        add_rows(&world, 1_000_000, "null", "now() + '1 day'").await;
-    } else if condition.contains("dead") {
-        add_rows(&world, 200_001, "'stuck'", "null").await;
-        world.db.run(r#"update postbox.outbox set headers = '{"CC": 1}' where id = 1"#).await;
-        let sidecar = world.replica().await;
-        world.db.until("not exists (select from postbox.outbox where state = 'ready')").await;
-        sidecar.stop().await;
-    }
-    let count = if condition.contains("pending") { 2_000_000 } else { load.count };
-    Load { count, ..load }.fill_outbox(&world.db, "n % 1000").await;
-    world.db.run("checkpoint").await;
-    let rate = rate_of(&world, "published", load).await.0;
-    discard(world).await;
-    rate
 }

@@ -4,7 +4,7 @@ use crate::{
     broker::install,
     report::compare,
     support::*,
-    workload::{Load, discard, fill_inbox},
+    workload::{Load, add_stock, discard, fill_inbox},
 };
 use futures_util::future::join_all;
 use std::time::Instant;
@@ -12,12 +12,10 @@ use std::time::Instant;
 pub async fn claim(load: Load) {
     for (rows, count) in [(1, 4000), (100, 60_000)] {
         let names = ["empty transaction", "postbox", "postbox, 1,000 keys"];
-        compare(&format!("Claim {rows}, mutate and complete, messages a second"), &names, 1, async |name| {
+        compare(&format!("Claim {rows}, mutate and complete, messages"), &names, async |name| {
             let world = load.world().await;
             install(&world, &inbox(""));
-            let stock =
-                "create table stock (sku int primary key, available bigint); insert into stock select n, 1e9 from";
-            world.db.run(&format!("{stock} {}", world.db.numbers(0..1000))).await;
+            add_stock(&world.db).await;
             fill_inbox(&world.db, count * 3 / 2, "ready", name.contains("keys").then_some(1000)).await;
             let (sidecar, connections) = (world.replica().await, world.db.engine.pick(4, 4, 1));
             let workers = join_all((0..connections).map(|_| world.connect())).await;

@@ -87,7 +87,7 @@ fn cpu_seconds(pid: impl std::fmt::Display) -> f64 {
 pub async fn idle() {
     const SECONDS: u64 = 20;
     println!("\nIdle");
-    for (inboxes, outboxes) in [(10, 10), (200, 0)] {
+    for (inboxes, outboxes, replicas) in [(10, 10, 1), (200, 0, 1), (10, 10, 20)] {
         let world = Load::USUAL.world().await;
         let queue = |n| {
             format!("[inbox.i{n}]\nqueue = '{{q}}.{n}'\ndeclare = {{ type = 'classic', arguments.x-expires = 5000 }}\n")
@@ -95,6 +95,7 @@ pub async fn idle() {
         let sections: String =
             (0..inboxes).map(queue).chain((0..outboxes).map(|n| format!("[outbox.o{n}]\n"))).collect();
         let sidecar = world.start(&sections).await;
+        let others = futures_util::future::join_all((1..replicas).map(|_| world.replica())).await;
         tokio::time::sleep(Duration::from_secs(5)).await;
         let sessions =
             "select pid from pg_stat_activity where application_name = 'postbox' and datname = current_database()";
@@ -105,10 +106,10 @@ pub async fn idle() {
         let [ours, databases] = [0, 1].map(|n| (used()[n] - before[n]) * 100.0 / SECONDS as f64);
         let (memory, sessions) = (sidecar.memory_mib("VmRSS"), sessions.len());
         println!(
-            "  {inboxes} inboxes and {outboxes} outboxes: {memory:.1} MiB, {ours:.2}% of a core; \
-             {sessions} database sessions, {databases:.2}% of a core"
+            "  {replicas} with {inboxes} inboxes and {outboxes} outboxes: the first has {memory:.1} MiB and {ours:.2}% of a \
+             core; all have {sessions} database sessions, which use {databases:.2}% of a core"
         );
-        drop(sidecar);
+        drop((sidecar, others));
         discard(world).await;
     }
 }

@@ -7,16 +7,18 @@ pub struct Load {
     pub count: usize,
     pub bytes: usize,
     pub queue_type: &'static str,
+    /// Decides the ids.
+    pub seed: u64,
     /// A database server's URL. By default PostgreSQL's.
     pub server: Option<&'static str>,
 }
 
 impl Load {
-    pub const USUAL: Self = Self { count: 100_000, bytes: 256, queue_type: "quorum", server: None };
+    pub const USUAL: Self = Self { count: 100_000, bytes: 256, queue_type: "quorum", seed: 1, server: None };
 
     /// The same ids each time, scattered like random ones. Bodies do not compress.
     pub fn messages(self) -> impl Iterator<Item = Message> {
-        let mut rng = fastrand::Rng::with_seed(1);
+        let mut rng = fastrand::Rng::with_seed(self.seed);
         let noise: String = (0..self.bytes + 1000).map(|_| rng.alphanumeric()).collect();
         (0..self.count).map(move |n| {
             let (id, pad) = (format!("{:032x}", rng.u128(..)), &noise[n % 1000..][..self.bytes - 80]);
@@ -45,6 +47,13 @@ impl Load {
     }
 }
 
+/// The business table.
+pub async fn add_stock(db: &Db) {
+    let room = db.engine.pick("with (fillfactor = 50)", "", "");
+    db.run(&format!("create table stock (sku int primary key, available bigint) {room}")).await;
+    db.run(&format!("insert into stock select n, 1e9 from {}", db.numbers(0..1000))).await;
+}
+
 /// Frees the disk, and keeps one run's writes from being flushed during the next.
 pub async fn discard(world: World) {
     world.amqp.delete(&world.queue).await;
@@ -58,12 +67,13 @@ pub async fn discard(world: World) {
     }
 }
 
-/// Writes rows as `accept` would, much faster than the broker could deliver them. `state` is ready, dead or done.
+/// Writes rows as `accept` would, much faster than the broker could deliver them. `state` is ready, dead, done or,
+/// on PostgreSQL, waiting (for a day).
 pub async fn fill_inbox(db: &Db, count: usize, state: &str, keys: Option<usize>) {
     if db.engine != Engine::Postgres {
         return fill_portable_inbox(db, count, state, keys).await;
     }
-    let key = keys.map_or("null".into(), |keys| format!("(n % {keys})::text"));
+    let key = keys.map_or("null".into(), |keys| format!("n % {keys} || ' of {keys}'"));
     let held = keys.map_or("false".into(), |keys| format!("row_number() over (order by id) > {keys}"));
     db.run(&format!(
         r#"with made as (
@@ -75,8 +85,9 @@ pub async fn fill_inbox(db: &Db, count: usize, state: &str, keys: Option<usize>)
              from generate_series(1, {count}) n returning id, ordering_key),
            queued as (
              insert into postbox.unfinished (id, turn, due_at, inbox_id, state, lane, error)
-             select id, id, now(), 1, case when {held} then 'held' else '{state}' end, postbox.lane('', ordering_key),
-                    case when '{state}' = 'dead' then 'no stock for order ' || id end
+             select id, id, now() + ('{state}' = 'waiting')::int * interval '1 day', 1,
+                    case when {held} then 'held' else '{state}' end, postbox.lane('', ordering_key),
+                    case when '{state}' = 'dead' and not {held} then 'no stock for order ' || id end
              from made where '{state}' <> 'done')
            insert into postbox.finished (inbox_id, since, ids, times)
            select 1, now(), array_agg(id), array_agg(now()) from made where '{state}' = 'done' group by id / 500;
