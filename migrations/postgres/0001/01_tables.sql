@@ -63,7 +63,7 @@ create index messages_editions on postbox.messages (message_id) where edition > 
 --   held     is behind an earlier message of its key
 --   dead     waits for an operator
 --
--- Exactly-once and order rest on row locks and unique indexes. Only the attempt count rests on xmax: a claim deletes
+-- Exactly-once and order rest on row locks and the intake lock. Only the attempt count rests on xmax: a claim deletes
 -- the row, and its rollback leaves xmax set. Freezing, a restore, a server crash or a racing claim can erase that
 -- mark; the message then gets one free attempt. Two rules keep the mark meaningful:
 --   1. A row is never updated, only deleted and inserted. An update could carry a lock into the new version.
@@ -81,11 +81,20 @@ create table postbox.unfinished (
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = false);
 create index unfinished_ready on postbox.unfinished (inbox_id, turn) where state = 'ready';
 create index unfinished_waiting on postbox.unfinished (inbox_id, due_at) where state = 'waiting';
--- Queries write `lane between X and X`. With `=`, the planner may take the order by id from the primary key instead,
--- and read the whole backlog for each key. The same goes for `outbox` in the outbox's indexes.
-create index unfinished_held on postbox.unfinished (inbox_id, lane, id) where state = 'held';
 create index unfinished_dead on postbox.unfinished (inbox_id, (lane is null), id) where state = 'dead';
-create unique index unfinished_heads on postbox.unfinished (lane, inbox_id) where lane is not null and state <> 'held';
+
+-- A key's rows form a line, in order of id, and all but the first are held. Integers compare faster than text, so the
+-- index has a hash. With a plain `id`, the planner may take the order from the primary key, and read the whole backlog.
+create index unfinished_lines on postbox.unfinished (hashtextextended(lane, inbox_id), (id + 0)) where lane is not null;
+
+-- The rows of a line above an id. Order them by `place`.
+create function postbox.line(box int, lane text, after_id bigint)
+returns table (place bigint, address tid, id bigint, state text) language sql stable
+begin atomic
+  select u.id + 0, u.ctid, u.id, u.state from postbox.unfinished u
+  where hashtextextended(u.lane, u.inbox_id) = hashtextextended(line.lane, box) and u.id + 0 > after_id
+    and u.lane = line.lane collate "C" and u.inbox_id + 0 = box;
+end;
 
 -- Keys of different tenants are different keys. The length keeps ('ab', 'c') apart from ('a', 'bc').
 create function postbox.lane(tenant text, ordering_key text) returns text language sql immutable
@@ -97,8 +106,20 @@ create table postbox.vacated (
   turn     bigint not null default nextval('postbox.turns'),
   inbox_id int not null,
   lane     text collate "C" not null,
+  id       bigint not null,  -- of the message that was first in the line
   primary key (inbox_id, turn)
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = false);
+
+-- The line has no row up to this id. To see that a line is empty, a search steps over all its deleted rows, and an old
+-- snapshot keeps those. So now and then a new line notes its start. Losing a note costs only time.
+create table postbox.line_starts (
+  id       bigint not null,
+  at       timestamptz not null default now(),
+  inbox_id int not null,
+  lane     text collate "C" not null,
+  primary key (lane, inbox_id, id)
+);
+create index line_starts_age on postbox.line_starts (at);
 
 -- Where scans may start while vacuum is behind, and the front of an index is all deleted rows. Only a hint: the
 -- sweep writes one when it finds the front slow, and keeps checking what lies before it.
@@ -215,6 +236,7 @@ create table postbox.outbox (
   lane           text collate "C",      -- set only while the row is set aside
   error          text
 ) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, vacuum_truncate = false);
+-- Queries write `outbox between X and X`. With `=`, the planner may take the order by id from the primary key instead.
 create index outbox_ready on postbox.outbox (outbox, id) where state = 'ready';
 create index outbox_aside on postbox.outbox (outbox, state, due_at) where state <> 'ready';
 create index outbox_lanes on postbox.outbox (outbox, lane, (state = 'held'), id) where lane is not null;

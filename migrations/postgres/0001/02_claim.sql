@@ -153,20 +153,19 @@ alter table postbox.outcomes enable always trigger completed;
 create function postbox.pass_keys(ids bigint[]) returns void language plpgsql as $$
 begin
   with done as materialized (
-    select m.inbox_id, l.lane,
-           (select h.id from postbox.unfinished h
-            where h.inbox_id = m.inbox_id and h.state = 'held' and h.lane between l.lane and l.lane and h.id > m.id
-            order by h.lane, h.id limit 1) as successor
+    select m.id, m.inbox_id, l.lane,
+           (select h.address from postbox.line(m.inbox_id, l.lane, m.id) h order by h.place limit 1) as successor
     from postbox.messages m, postbox.lane(m.tenant, m.ordering_key) l (lane)
     where m.id = any (ids) and m.ordering_key is not null),
   moved as (
-    delete from postbox.unfinished u where u.id = any (array(select d.successor from done d))
-    returning u.id, u.inbox_id, u.lane, u.due_at),
+    delete from postbox.unfinished u where u.ctid = any (array(select d.successor from done d))
+    returning u.ctid as address, u.id, u.inbox_id, u.lane, u.due_at),
   promoted as (
     insert into postbox.unfinished (id, inbox_id, lane, due_at, state, turn)
-    select m.*, 'ready', nextval('postbox.turns') from moved m)
-  insert into postbox.vacated (inbox_id, lane)
-  select d.inbox_id, d.lane from done d where d.successor is null or d.successor not in (select m.id from moved m);
+    select m.id, m.inbox_id, m.lane, m.due_at, 'ready', nextval('postbox.turns') from moved m)
+  insert into postbox.vacated (inbox_id, lane, id)
+  select d.inbox_id, d.lane, d.id from done d
+  where d.successor is null or d.successor not in (select m.address from moved m);
 end $$;
 
 create function postbox.complete(id bigint) returns void language plpgsql as $$

@@ -41,22 +41,19 @@ end $$;
 create function postbox.commit_durably() returns text language sql
 return case when current_setting('synchronous_commit') = 'off' then set_config('synchronous_commit', 'on', true) end;
 
--- Promotes the first held message of each vacated key that is still free. The caller has the intake lock.
+-- Promotes the first message of each vacated line, if it is still held. The caller has the intake lock.
 create function postbox.recheck_keys(box int, after_turn bigint, out rechecked int, out promoted int)
 language plpgsql as $$
 begin
   with taken as (
     delete from postbox.vacated v where v.ctid = any (array(
       select w.ctid from postbox.vacated w where w.inbox_id = box and w.turn > after_turn order by w.turn limit 5000))
-    returning v.lane),
+    returning v.lane, v.id),
   moved as (
     delete from postbox.unfinished u where u.id = any (array(
-      select (select h.id from postbox.unfinished h
-              where h.inbox_id = box and h.state = 'held' and h.lane between t.lane and t.lane
-              order by h.lane, h.id limit 1)
-      from taken t
-      where (select true from postbox.unfinished r
-             where r.lane = t.lane and r.inbox_id = box and r.state <> 'held') is null))
+      select (select case when h.state = 'held' then h.id end from postbox.line(box, t.lane, t.id) h
+              order by h.place limit 1)
+      from taken t))
     returning u.id, u.lane, u.due_at),
   placed as (
     insert into postbox.unfinished (id, lane, due_at, inbox_id, state, turn)
@@ -67,17 +64,18 @@ end $$;
 -- Puts messages at the back of their keys' lines. The caller has the intake lock, so a key's ids commit in order.
 create function postbox.line_up(box int, ids bigint[], lanes text[]) returns void language plpgsql as $$
 begin
-  -- One statement, so one snapshot: a promotion turns a held row into a head.
-  insert into postbox.unfinished (id, inbox_id, lane, due_at, state, turn)
-  select p.id, box, p.lane, now(), case when p.free then 'ready' else 'held' end, case when p.free then p.id end
-  from (
-    select n.id, n.lane, row_number() over (partition by n.lane order by n.id) = 1
-      and (select true from postbox.unfinished r
-           where r.lane = n.lane and r.inbox_id = box and r.state <> 'held') is null
-      and (select true from postbox.unfinished h
-           where h.inbox_id = box and h.state = 'held' and h.lane between n.lane and n.lane
-           order by h.lane desc, h.id desc limit 1) is null as free
-    from (select unnest(ids) as id, unnest(lanes) collate "C" as lane) n offset 0) p;
+  with placed as (
+    insert into postbox.unfinished (id, inbox_id, lane, due_at, state, turn)
+    select p.id, box, p.lane, now(), case when p.free then 'ready' else 'held' end, case when p.free then p.id end
+    from (
+      select n.id, n.lane, row_number() over (partition by n.lane order by n.id) = 1 and (
+        select (select true from postbox.line(box, n.lane, start.id) u order by u.place desc limit 1)
+        from (select coalesce(max(s.id), 0) as id from postbox.line_starts s
+              where s.lane = n.lane and s.inbox_id = box) start) is null as free
+      from (select unnest(ids) as id, unnest(lanes) collate "C" as lane) n offset 0) p
+    returning id, lane, state)
+  insert into postbox.line_starts (id, inbox_id, lane)
+  select p.id - 1, box, p.lane from placed p where p.state = 'ready' and random() * 16 < 1;
 end $$;
 
 -- Stores a batch, and returns the places of the events that it did not store.

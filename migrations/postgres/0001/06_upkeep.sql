@@ -92,7 +92,7 @@ begin
   kept as (
     insert into postbox.unfinished (id, due_at, inbox_id, attempts, state, error)
     select g.id, g.due_at, box, g.attempts, 'dead', g.error from gone g)
-  insert into postbox.vacated (inbox_id, lane) select box, g.lane from gone g;
+  insert into postbox.vacated (inbox_id, lane, id) select box, g.lane, g.id from gone g;
   return found;
 end $$;
 
@@ -207,6 +207,9 @@ declare
   old    record;
   budget int := 2000;
 begin
+  delete from postbox.line_starts s where s.ctid = any (array(
+    select o.ctid from postbox.line_starts o where o.at < now() - interval '10 minutes'
+    order by o.at limit 10000 for update skip locked));
   for inbox in select i.id, now() - i.keep_ids as ids_before, now() - i.keep_payloads as payloads_before
     from postbox.inboxes i where i.id = any (boxes)
   loop

@@ -52,9 +52,10 @@ begin
     delete from postbox.unfinished u where u.id = any (array(
       select c.id from postbox.unfinished c
       where c.id = any (ids) and c.inbox_id + 0 = box and c.state = any (states) for update skip locked))
-    returning u.id, u.lane),
+    returning u.id, u.lane, u.state),
   freed as (
-    insert into postbox.vacated (inbox_id, lane) select distinct box, g.lane from gone g where g.lane is not null)
+    insert into postbox.vacated (inbox_id, lane, id)
+    select box, g.lane, g.id from gone g where g.lane is not null and g.state <> 'held')
   select coalesce(array_agg(g.id), '{}') into changed from gone g;
 
   with marked as (
