@@ -27,6 +27,10 @@ mod upkeep;
 use clap::Parser;
 use std::process::ExitCode;
 
+/// The system's allocator takes a quarter of a busy relay's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let arguments = cli::Arguments::parse();
     // The work is waiting and copying. Large batches are examined on other threads.

@@ -10,6 +10,9 @@ use lapin::options::{BasicAckOptions, BasicRejectOptions};
 use std::sync::Arc;
 use tokio::sync::mpsc;
 
+/// A batch is full once it has reached this, however few its messages.
+const BATCH_BYTES: usize = 4 << 20;
+
 pub struct Subscription {
     connection: Arc<Connection>,
     channel: lapin::Channel,
@@ -17,8 +20,8 @@ pub struct Subscription {
     /// Yields no delivery, because the tap takes those, but ends with the subscription.
     consumer: lapin::Consumer,
     deliveries: mpsc::UnboundedReceiver<Delivery>,
-    /// Taken off the channel, but too much for the last batch.
-    next: Option<Delivery>,
+    /// The next batch so far, and its bytes.
+    gathered: (Vec<Delivery>, usize),
     cancelled: bool,
 }
 
@@ -35,42 +38,39 @@ impl Subscription {
         }
         let consume = channel.basic_consume(queue.into(), tag.as_str().into(), Default::default(), Default::default());
         let consumer = connection.call(consume).await?;
-        Ok(Self { connection, channel, tag, consumer, deliveries, next: None, cancelled: false })
+        Ok(Self { connection, channel, tag, consumer, deliveries, gathered: Default::default(), cancelled: false })
     }
 
-    /// Waits for one delivery, and adds those that have arrived as well. Safe to abandon.
-    /// `None`: all that came before the answer to [`Self::cancel`] has been returned.
-    pub async fn batch(&mut self, max_count: usize, max_bytes: usize) -> Result<Option<Vec<Delivery>>> {
-        let first = match self.next.take() {
-            Some(delivery) => delivery,
-            None => tokio::select! {
-                biased;
-                Some(delivery) = self.deliveries.recv() => delivery,
-                end = self.consumer.next() => return match end {
-                    Some(Err(error)) => Err(classify(&error)),
-                    _ if self.cancelled => Ok(None),
-                    _ => Err(Error::Unavailable("the broker ended the subscription: is the queue gone?".into())),
+    /// Waits for one delivery, or for a `full` batch, and adds those that have arrived as well. Safe to abandon.
+    /// `None`: all that came before the answer to [`Self::cancel`] has been returned. Waiting for a full one never ends
+    /// in that, or in an error.
+    pub async fn batch(&mut self, max_count: usize, full: bool) -> Result<Option<Vec<Delivery>>> {
+        let (batch, bytes) = &mut self.gathered;
+        while batch.len() < max_count && *bytes < BATCH_BYTES {
+            let delivery = match self.deliveries.try_recv() {
+                Ok(delivery) => delivery,
+                Err(_) if !full && !batch.is_empty() => break,
+                Err(_) => tokio::select! {
+                    biased;
+                    Some(delivery) = self.deliveries.recv() => delivery,
+                    end = self.consumer.next(), if !full => return match end {
+                        Some(Err(error)) => Err(classify(&error)),
+                        _ if self.cancelled => Ok(None),
+                        _ => Err(Error::Unavailable("the broker ended the subscription: is the queue gone?".into())),
+                    },
+                    () = self.connection.ended(), if !full => return Err(self.connection.lost()),
+                    else => std::future::pending().await,
                 },
-                () = self.connection.ended() => return Err(self.connection.lost()),
-            },
-        };
-        let (mut bytes, mut batch) = (first.message.size(), vec![first]);
-        while batch.len() < max_count
-            && let Ok(delivery) = self.deliveries.try_recv()
-        {
-            bytes += delivery.message.size();
-            if bytes > max_bytes {
-                self.next = Some(delivery);
-                break;
-            }
+            };
+            *bytes += delivery.message.size();
             batch.push(delivery);
         }
-        Ok(Some(batch))
+        Ok(Some(std::mem::take(&mut self.gathered).0))
     }
 
     /// How many deliveries have arrived and not been returned yet.
     pub fn waiting(&self) -> usize {
-        self.deliveries.len() + usize::from(self.next.is_some())
+        self.deliveries.len() + self.gathered.0.len()
     }
 
     pub fn is_open(&self) -> bool {
@@ -98,7 +98,7 @@ impl Subscription {
     /// lets a successor overtake the messages still held here.
     pub async fn close(&mut self) {
         self.deliveries.close();
-        self.next = None;
+        self.gathered = Default::default();
         while self.deliveries.try_recv().is_ok() {}
         self.connection.close_channel(&self.channel).await;
     }

@@ -118,7 +118,7 @@ impl Inbox {
             max_pending: table.get("max_pending").and_then(|item| item.integer(1..=i64::MAX)).unwrap_or(1_000_000)
                 as u64,
             max_size: table.get("max_size").and_then(|item| item.parsed(parse_size)).unwrap_or(64 << 20),
-            prefetch: table.get("prefetch").and_then(|item| item.integer(1..=65_535)).unwrap_or(2000) as u16,
+            prefetch: table.get("prefetch").and_then(|item| item.integer(1..=65_535)).unwrap_or(6000) as u16,
             declare: table.get("declare").and_then(|item| item.table()).map(read_declaration),
         };
         if let Some(item) = table.get("keep_payloads").filter(|_| inbox.keep_payloads > inbox.keep_ids) {

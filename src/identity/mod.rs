@@ -20,16 +20,17 @@ const MAX_DECODED_BYTES: usize = 8 << 20;
 /// Below this, a trip to another thread would cost more than the work.
 const INLINE_BYTES: usize = 16 << 10;
 
-/// Examines at least the first of the messages. The database has room for events of `max_event_bytes`.
+/// Examines at least the first of the messages, and returns the rest too. The database has room for events of
+/// `max_event_bytes`.
 pub async fn examine_some(
     inbox: &std::sync::Arc<Inbox>,
     max_event_bytes: usize,
     messages: Vec<Incoming>,
-) -> Vec<Examined> {
+) -> (Vec<Examined>, Vec<Incoming>) {
     let (inbox, small) = (inbox.clone(), messages.iter().map(Incoming::size).sum::<usize>() < INLINE_BYTES);
     let work = move || {
-        let (mut batch, mut bytes) = (Vec::with_capacity(messages.len()), 0);
-        for message in messages {
+        let (mut batch, mut bytes, mut messages) = (Vec::with_capacity(messages.len()), 0, messages.into_iter());
+        for message in messages.by_ref() {
             let mut examined = examine(&inbox, message);
             if let size = examined.size() + examined.headers_json.len()
                 && size > max_event_bytes
@@ -48,7 +49,7 @@ pub async fn examine_some(
                 break;
             }
         }
-        batch
+        (batch, messages.collect())
     };
     if small { work() } else { tokio::task::spawn_blocking(work).await.expect("examining a message never panics") }
 }

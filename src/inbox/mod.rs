@@ -1,6 +1,7 @@
 //! Broker to database: when to consume one inbox's queue. `session` does the consuming.
 
 mod session;
+mod writes;
 
 use crate::{
     backoff::Backoff,

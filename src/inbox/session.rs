@@ -1,7 +1,8 @@
 //! One subscription's life: receive, examine, commit, ack. Deliveries go on arriving while a batch commits, and a batch
-//! is whatever has arrived, so light traffic never waits for one to fill.
+//! is whatever has arrived, so light traffic never waits for one to fill. Under a backlog the stages overlap. Batches are
+//! acked in order.
 
-use super::{Intake, Turn};
+use super::{Intake, Turn, writes::Writes};
 use crate::{
     backoff::Backoff,
     broker::{Delivery, Subscription},
@@ -10,13 +11,14 @@ use crate::{
     health::State,
     identity,
     message::examined::{Examined, Reason},
-    store::{Batch, Committed, Origin, Outcome},
+    store::{Committed, Outcome},
     text,
 };
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-const MAX_BATCH_MESSAGES: usize = 1000;
-const MAX_BATCH_BYTES: usize = 4 << 20;
 /// How long deliveries are kept from other replicas while the database refuses them. Far below the ack timeout.
 const HOLD_LIMIT: Duration = Duration::from_secs(60);
 /// Other replicas fill the inbox too.
@@ -29,6 +31,7 @@ pub struct Session<'a> {
     subscription: Subscription,
     /// Received and not yet acked, oldest first.
     deliveries: Vec<Delivery>,
+    writes: Writes<'a>,
     /// Deliveries to store before `max_pending` may end the session. Those that the last session handed back come
     /// first, and must not be handed back again: a quorum queue counts each time, and in the end drops them.
     owed: usize,
@@ -38,13 +41,16 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub(super) fn new(intake: &'a Intake, turn: Turn, subscription: Subscription) -> Self {
-        let owed = intake.prefetch().into();
-        Self { intake, turn, subscription, deliveries: Vec::new(), owed, counted: Instant::now(), logged: None }
+        let (owed, writes) = (intake.prefetch().into(), Writes::new(intake, turn.registration.clone()));
+        Self { intake, turn, subscription, deliveries: Vec::new(), writes, owed, counted: Instant::now(), logged: None }
     }
 
     pub async fn run(mut self) -> Result<()> {
         let result = self.consume().await;
         self.hand_back().await;
+        while let Some((batch, Ok(committed))) = self.writes.next().await {
+            self.count(&batch, &committed);
+        }
         result
     }
 
@@ -61,30 +67,53 @@ impl<'a> Session<'a> {
                     None => self.subscription.cancel(),
                 }
             }
-            if left_to_store == Some(0) {
+            let (is_idle, wants_more) = (self.writes.is_empty(), left_to_store != Some(0));
+            if is_idle && !wants_more {
                 return Ok(());
             }
             let batch = tokio::select! {
                 biased;
-                batch = self.subscription.batch(MAX_BATCH_MESSAGES, MAX_BATCH_BYTES) => batch?,
+                Some((batch, first_attempt)) = self.writes.next() => {
+                    self.finish(batch, first_attempt).await?;
+                    continue;
+                }
+                batch = self.subscription.batch(self.turn.registration.batching.messages, !is_idle), if wants_more => batch?,
                 () = context.leases.next_poll() => continue,
                 () = context.stopping.cancelled(), if !context.stopping.is_cancelled() => continue,
             };
             let Some(batch) = batch else { return Ok(()) };
             left_to_store = left_to_store.map(|left| left.saturating_sub(batch.len()));
             self.owed = self.owed.saturating_sub(batch.len());
-            self.deliveries = batch;
-            while !self.deliveries.is_empty() {
-                self.step().await?;
-            }
+            self.start(batch).await?;
         }
     }
 
-    async fn step(&mut self) -> Result<()> {
-        failpoint::reach("after_receive").await;
-        let messages = self.deliveries.iter().map(|delivery| delivery.message.clone()).collect();
-        let batch = identity::examine_some(&self.intake.inbox, self.turn.registration.max_event_bytes, messages).await;
-        let committed = self.commit(&batch).await?;
+    async fn start(&mut self, deliveries: Vec<Delivery>) -> Result<()> {
+        let mut messages: Vec<_> = deliveries.iter().map(|delivery| delivery.message.clone()).collect();
+        self.deliveries.extend(deliveries);
+        while !messages.is_empty() {
+            failpoint::reach("after_receive").await;
+            self.finish_until(|writes| !writes.is_heavy()).await?;
+            let max_event_bytes = self.turn.registration.max_event_bytes;
+            let batch;
+            (batch, messages) = identity::examine_some(&self.intake.inbox, max_event_bytes, messages).await;
+            self.finish_until(|writes| writes.may_start(&batch)).await?;
+            self.writes.start(batch.into());
+        }
+        Ok(())
+    }
+
+    async fn finish_until(&mut self, is_enough: impl Fn(&Writes) -> bool) -> Result<()> {
+        while !is_enough(&self.writes)
+            && let Some((batch, first_attempt)) = self.writes.next().await
+        {
+            self.finish(batch, first_attempt).await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&mut self, batch: Arc<[Examined]>, first_attempt: Result<Committed>) -> Result<()> {
+        let committed = self.commit(&batch, first_attempt).await?;
         failpoint::reach("before_ack").await;
         self.count(&batch, &committed);
         self.ack(&batch, &committed).await?;
@@ -98,20 +127,12 @@ impl<'a> Session<'a> {
 
     /// Tries until it works. It goes on even after the deliveries have been handed back, because only this batch's
     /// commit shows that subscribing again would not just use up their deliveries.
-    async fn commit(&mut self, messages: &[Examined]) -> Result<Committed> {
-        let Intake { context, inbox, health, metrics, .. } = self.intake;
+    async fn commit(&mut self, batch: &Arc<[Examined]>, mut attempt: Result<Committed>) -> Result<Committed> {
+        let Intake { context, health, .. } = self.intake;
         let (began, mut backoff) = (Instant::now(), Backoff::default());
         loop {
-            let (tried, origin) = (Instant::now(), Origin::Broker { sidecar: &context.leases.sidecar });
-            let error = match context
-                .store
-                .accept(Batch { inbox, registration: &self.turn.registration, messages, origin })
-                .await
-            {
-                Ok(committed) => {
-                    metrics.commit.observe(tried.elapsed().as_secs_f64());
-                    return Ok(committed);
-                }
+            let error = match attempt {
+                Ok(committed) => return Ok(committed),
                 Err(error @ Error::Superseded(_)) => return Err(error),
                 Err(error) => error.context("cannot store messages"),
             };
@@ -122,6 +143,7 @@ impl<'a> Session<'a> {
             if context.stopping.run_until_cancelled(tokio::time::sleep(backoff.next())).await.is_none() {
                 return Err(error);
             }
+            attempt = self.writes.attempt(batch.clone()).await;
         }
     }
 

@@ -148,7 +148,7 @@ impl Operator<'_> {
             let (mut found, messages): (Vec<_>, Vec<_>) =
                 self.store.quarantined(&ids, BATCH_BYTES).await?.into_iter().unzip();
             let room = registration.as_ref().map_or(usize::MAX, |registration| registration.max_event_bytes);
-            let messages = &identity::examine_some(inbox, room, messages).await;
+            let messages = &identity::examine_some(inbox, room, messages).await.0;
             found.truncate(messages.len());
             let Some(last) = found.last() else { break };
             ids.retain(|id| id > last);

@@ -104,8 +104,17 @@ pub struct Registration {
     pub selectors_version: i32,
     /// The database cannot store a larger event.
     pub max_event_bytes: usize,
+    pub batching: Batching,
     /// Why this config may not store messages in the inbox.
     pub refusal: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Batching {
+    /// The most in one batch.
+    pub messages: usize,
+    /// How many batches of an inbox without order the database can take side by side.
+    pub at_once: usize,
 }
 
 #[derive(Debug, Default)]

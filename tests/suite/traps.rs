@@ -110,6 +110,7 @@ async fn after_a_reconnect_a_lost_ack_is_made_up_for_and_the_prefetch_still_hold
     blocker.block_intake().await;
     world.publish(numbered(0..1)).await;
     until_ready_in_queue(&world, 0).await;
+    sleep(Duration::from_secs(1)).await; // it has left the queue, but may still be in the proxy
     proxy.set(Flow::Cut);
     until_ready_in_queue(&world, 1).await;
     blocker.run("rollback").await;

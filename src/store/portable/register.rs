@@ -9,12 +9,15 @@ use crate::{
     config::Inbox,
     error::{Error, Result},
     store::{
-        InboxId, Register, Registration,
+        Batching, InboxId, Register, Registration,
         connections::USUAL_LIMIT,
         records::Side,
         selectors::{self, Selectors},
     },
 };
+
+/// Batches take turns under the intake lock. On SQLite the application waits for each, too.
+const BATCHING: Batching = Batching { messages: 1000, at_once: 1 };
 
 /// An inbox's row of tallies, locked. Whoever adds to an inbox's lines of keys, or reorders them, has it.
 pub struct IntakeLock {
@@ -91,8 +94,13 @@ pub async fn inbox(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<Reg
     session.run(sql!("update postbox_tallies set writes = writes + 1 where inbox_id = {id}")).await?;
     let row = session.row(sql!("select selectors, selectors_version from postbox_inboxes where id = {id}")).await?;
     let (stored, version) = (parse_selectors(row.bytes(0)?)?, row.int(1)? as i32);
-    let mut registration =
-        Registration { id, selectors_version: version, max_event_bytes: session.room(), refusal: None };
+    let mut registration = Registration {
+        id,
+        selectors_version: version,
+        max_event_bytes: session.room(),
+        batching: BATCHING,
+        refusal: None,
+    };
 
     let confirmed_by = if let Register::Confirmed { actor } = what { Some(actor) } else { None };
     match selectors::renew(&stored, version, inbox, confirmed_by.is_some() || !lock.used) {

@@ -7,13 +7,15 @@ use crate::{
     failpoint,
     message::examined::{Event, Examined, Labels},
     store::{
-        Batch, Committed, Origin, Outcome, Register, Registration,
+        Batch, Batching, Committed, Origin, Outcome, Register, Registration,
         connections::{USUAL_LIMIT, limit_for},
         selectors::{self, Selectors},
     },
     text,
 };
 use sqlx::{Row, types::Json};
+
+const BATCHING: Batching = Batching { messages: 2000, at_once: 2 };
 
 pub async fn register(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<Registration> {
     let confirmed_by = if let Register::Confirmed { actor } = what { Some(actor) } else { None };
@@ -40,7 +42,13 @@ pub async fn register(pool: &Pool, inbox: &Inbox, what: Register<'_>) -> Result<
         let row = only(&rows)?;
         let (id, version, Json(stored)): (i32, i32, Json<Selectors>) =
             (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
-        let registration = Registration { id, selectors_version: version, max_event_bytes: usize::MAX, refusal: None };
+        let registration = Registration {
+            id,
+            selectors_version: version,
+            max_event_bytes: usize::MAX,
+            batching: BATCHING,
+            refusal: None,
+        };
         let may_change = confirmed_by.is_some() || !row.try_get::<bool, _>("used")?;
         let (selectors, selectors_version) = match selectors::renew(&stored, version, inbox, may_change) {
             Ok(renewed) => renewed,

@@ -7,8 +7,12 @@ use crate::{
     ordering::{ORDERED, keyed},
     support::*,
 };
+use rustix::process::Signal;
 use sqlx::postgres::PgListener;
-use std::process::{Command, Stdio};
+use std::{
+    process::{Command, Stdio},
+    time::Duration,
+};
 use url::Url;
 
 #[tokio::test]
@@ -283,4 +287,71 @@ async fn nothing_is_published_for_a_transaction_that_a_crash_then_loses() {
     database.run("kill", &[]).await;
     database.run("start", &[]).await;
     assert_eq!(world.connect().await.count("sent").await, 1);
+}
+
+#[tokio::test]
+async fn under_an_old_snapshot_a_key_keeps_its_order_without_reading_all_its_history() {
+    const ROUNDS: i64 = 200;
+    let world = World::new().await;
+    let (_sidecar, snapshot) = (world.start_inbox(ORDERED).await, world.connect().await);
+    snapshot.run("begin isolation level repeatable read; select count(*) from postbox.inboxes").await;
+    for first in (0..ROUNDS).map(|round| round * 2) {
+        for n in [first, first + 1] {
+            world.publish([keyed(n, "a")]).await;
+            world.until_stored(n as usize + 1).await;
+        }
+        for n in [first, first + 1] {
+            assert_eq!(world.db.handle_now(10).await, [n.to_string()]);
+        }
+    }
+    let counted = "select pg_stat_get_xact_tuples_returned('postbox.unfinished_lines'::regclass)";
+    let db = world.connect().await;
+    db.run("begin; set local enable_seqscan = off; set local enable_sort = off; set local enable_bitmapscan = off")
+        .await;
+    db.run("select postbox.line_up(1, '{1000000}', '{0:a}')").await;
+    // Each round has left three entries in the index.
+    assert!(db.value::<i64>(counted).await < ROUNDS * 3 - 10);
+}
+
+/// A backlog of 4,500, whose first batch waits in the database until the returned session ends.
+async fn with_the_first_batch_stuck(second_batch_has: Message) -> (World, Sidecar, Db) {
+    let (world, blocker) = (World::new().await, "select pg_advisory_xact_lock(47)");
+    world.start_inbox("").await.stop().await;
+    let holder = world.connect().await;
+    holder.run(&format!("begin; {blocker}")).await;
+    let wait = format!(
+        "create function wait() returns trigger language plpgsql as $$ begin execute '{blocker}'; return new; end $$;
+         create trigger wait before insert on postbox.messages for each row when (new.payload = 'original')
+         execute function wait()"
+    );
+    world.db.run(&wait).await;
+    let first = [message("first", "original")].into_iter().chain(numbered(1..2000));
+    world.publish(first.chain([second_batch_has]).chain(numbered(2001..4500))).await;
+    let sidecar = world.replica().await;
+    until("all are delivered", async || world.amqp.counts(&world.queue).await.0 == 0).await;
+    (world, sidecar, holder)
+}
+
+#[tokio::test]
+async fn a_batch_that_commits_early_is_not_acked_before_the_one_ahead_of_it() {
+    let (world, mut sidecar, holder) = with_the_first_batch_stuck(message("other", "{}")).await;
+    world.until_stored(2000).await;
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    sidecar.signal(Signal::KILL);
+    sidecar.exited().await;
+    drop(holder);
+    let _sidecar = world.replica().await;
+    world.until_stored(4500).await;
+}
+
+#[tokio::test]
+async fn a_conflict_does_not_overtake_its_original_in_the_batch_ahead() {
+    let (world, _sidecar, holder) = with_the_first_batch_stuck(message("first", "altered")).await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    drop(holder);
+    world.until_stored(4499).await;
+    assert_eq!(
+        world.db.column::<String>("select convert_from(payload, 'UTF8') from postbox.quarantine").await,
+        ["altered"]
+    );
 }

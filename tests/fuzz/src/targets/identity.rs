@@ -67,7 +67,7 @@ pub fn check(input: &[u8]) {
 fn examine(inbox: &Arc<Inbox>, properties: &[u8], payload: &[u8]) -> Examined {
     let [properties, payload] = [properties, payload].map(bytes::Bytes::copy_from_slice);
     let message = Incoming { properties, payload, routing_key: "key".into(), ..Incoming::default() };
-    let examined = at_once(examine_some(inbox, 1200, vec![message])).remove(0);
+    let examined = at_once(examine_some(inbox, 1200, vec![message])).0.remove(0);
     storable(&examined.headers_json);
     storable(&examined.properties_json);
     let labels = &examined.labels;
