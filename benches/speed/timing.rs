@@ -85,7 +85,7 @@ fn cpu_seconds(pid: impl std::fmt::Display) -> f64 {
 }
 
 pub async fn idle() {
-    const SECONDS: u64 = 20;
+    const SECONDS: u64 = 15;
     println!("\nIdle");
     for (inboxes, outboxes, replicas) in [(10, 10, 1), (200, 0, 1), (10, 10, 20)] {
         let world = Load::USUAL.world().await;
@@ -96,14 +96,19 @@ pub async fn idle() {
             (0..inboxes).map(queue).chain((0..outboxes).map(|n| format!("[outbox.o{n}]\n"))).collect();
         let sidecar = world.start(&sections).await;
         let others = futures_util::future::join_all((1..replicas).map(|_| world.replica())).await;
-        tokio::time::sleep(Duration::from_secs(5)).await;
+        // Connections that only the start has needed are closed after 30 seconds.
+        tokio::time::sleep(Duration::from_secs(35)).await;
         let sessions =
             "select pid from pg_stat_activity where application_name = 'postbox' and datname = current_database()";
         let sessions = world.db.column::<i32>(sessions).await;
-        let used = || [cpu_seconds(sidecar.pid()), sessions.iter().map(cpu_seconds).sum()];
+        let used =
+            || sessions.iter().map(|pid| *pid as u32).chain([sidecar.pid()]).map(cpu_seconds).collect::<Vec<_>>();
         let before = used();
         tokio::time::sleep(Duration::from_secs(SECONDS)).await;
-        let [ours, databases] = [0, 1].map(|n| (used()[n] - before[n]) * 100.0 / SECONDS as f64);
+        // A session that has ended meanwhile was unused.
+        let share = |(after, before): (f64, f64)| (after - before).max(0.0) * 100.0 / SECONDS as f64;
+        let mut shares: Vec<_> = used().into_iter().zip(before).map(share).collect();
+        let (ours, databases) = (shares.pop().unwrap(), shares.iter().sum::<f64>());
         let (memory, sessions) = (sidecar.memory_mib("VmRSS"), sessions.len());
         println!(
             "  {replicas} with {inboxes} inboxes and {outboxes} outboxes: the first has {memory:.1} MiB and {ours:.2}% of a \

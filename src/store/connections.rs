@@ -10,7 +10,7 @@ use std::{
         Mutex,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 use tokio::sync::{Semaphore, SemaphorePermit};
 
@@ -23,6 +23,7 @@ pub const MIGRATE_LIMIT: Duration = Duration::from_secs(120);
 /// The server ends a frozen sidecar's transaction this much before its limit, and so before its leases pass on.
 pub const IDLE_MARGIN: Duration = Duration::from_secs(7);
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+const UNUSED_LIMIT: Duration = Duration::from_secs(30);
 
 /// A batch gets a second more for each 8 MiB.
 pub fn limit_for(bytes: usize) -> Duration {
@@ -32,7 +33,8 @@ pub fn limit_for(bytes: usize) -> Duration {
 pub struct Connections<C> {
     pub endpoint: Endpoint,
     slots: Semaphore,
-    idle: Mutex<Vec<C>>,
+    /// With the time of their last use, the latest last.
+    idle: Mutex<Vec<(C, Instant)>>,
     first_node: AtomicUsize,
     made: AtomicU64,
 }
@@ -63,7 +65,7 @@ impl<C> Connections<C> {
         F: Future<Output = Result<C>>,
     {
         let slot = self.slots.acquire().await.expect("the semaphore is never closed");
-        if let Some(idle) = self.idle.lock().unwrap().pop() {
+        if let Some((idle, _)) = self.idle.lock().unwrap().pop() {
             return Ok((idle, slot));
         }
         let nodes = self.endpoint.nodes().map_err(Error::NeedsOperator)?;
@@ -87,7 +89,17 @@ impl<C> Connections<C> {
 
     /// Only for one that has finished its work.
     pub fn put_back(&self, connection: C) {
-        self.idle.lock().unwrap().push(connection);
+        self.idle.lock().unwrap().push((connection, Instant::now()));
+    }
+
+    /// So that a standby, or a quiet sidecar, leaves the server's connections to the application.
+    pub fn close_unused<F>(&self, close: impl Fn(C) -> F)
+    where
+        F: Future<Output = sqlx::Result<()>> + Send + 'static,
+    {
+        for (connection, _) in self.idle.lock().unwrap().extract_if(.., |(_, used)| used.elapsed() > UNUSED_LIMIT) {
+            tokio::spawn(tokio::time::timeout(CONNECT_LIMIT, close(connection)));
+        }
     }
 }
 

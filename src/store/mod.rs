@@ -55,7 +55,7 @@ pub trait Store: Records {
     async fn register_outbox(&self, name: &str) -> Result<()>;
 
     /// Takes the wanted leases that are free, and gives up the others. With `renew`, they all last that long from now.
-    /// It has a connection of its own, so that load cannot starve it.
+    /// It has a connection of its own, so that load cannot starve it. It also closes the others that are long unused.
     async fn keep_leases(&self, sidecar: &str, wanted: &[String], renew: Option<Duration>) -> Result<Grants>;
 
     /// Commits each message durably: as a new event, as a duplicate, or in quarantine.

@@ -84,6 +84,7 @@ impl Store for Portable {
     }
 
     async fn keep_leases(&self, sidecar: &str, wanted: &[String], renew: Option<Duration>) -> Result<Grants> {
+        self.pool.connections.close_unused(session::Connection::close);
         self.lease_pool.timed(LEASE_LIMIT, leases::keep(&self.lease_pool, sidecar, wanted, renew)).await
     }
 

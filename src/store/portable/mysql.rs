@@ -87,6 +87,11 @@ impl Connection {
         Ok(Self { db, room: packet - PACKET_MARGIN })
     }
 
+    /// The server logs a warning for one that is only dropped.
+    pub async fn close(self) -> sqlx::Result<()> {
+        sqlx::Connection::close(self.db).await
+    }
+
     pub async fn begin(&mut self, max_idle: Duration) -> Result<()> {
         self.execute(format!("set session wait_timeout = {}; start transaction", max_idle.as_secs())).await
     }

@@ -41,6 +41,15 @@ pub struct Answer {
     pub changed: u64,
 }
 
+impl Connection {
+    pub async fn close(self) -> sqlx::Result<()> {
+        match self {
+            Self::MySql(connection) => connection.close().await,
+            Self::Sqlite(_) => Ok(()),
+        }
+    }
+}
+
 impl Pool {
     pub fn new(dialect: Dialect, endpoint: Endpoint, size: usize) -> Self {
         Self { dialect, connections: Connections::new(endpoint, size), writers: Default::default() }

@@ -65,6 +65,7 @@ impl Store for Postgres {
     }
 
     async fn keep_leases(&self, sidecar: &str, wanted: &[String], renew: Option<Duration>) -> Result<Grants> {
+        self.pool.close_unused(sqlx::Connection::close);
         let (me, host, wanted) = (literal(sidecar), literal(crate::host_name()), array(wanted, "text"));
         let renew = renew.map_or_else(|| "null".into(), |term| term.as_secs_f64().to_string());
         let sql = format!("select * from postbox.keep_leases({me}, {host}, {wanted}, {renew})");

@@ -355,3 +355,17 @@ async fn a_conflict_does_not_overtake_its_original_in_the_batch_ahead() {
         ["altered"]
     );
 }
+
+#[tokio::test]
+async fn a_standby_keeps_one_connection_and_opens_others_when_it_takes_over() {
+    let mut world = World::new().await;
+    let active = world.start_inbox(ORDERED).await;
+    world.database_url += "?application_name=standby";
+    let _standby = world.start_inbox(ORDERED).await;
+    let sessions = "pg_stat_activity where application_name = 'standby' and datname = current_database()";
+    assert!(world.db.count(sessions).await > 1);
+    until("it has closed the others", async || world.db.count(sessions).await == 1).await;
+    active.stop().await;
+    world.publish([keyed(1, "a")]).await;
+    world.until_stored(1).await;
+}
