@@ -63,7 +63,7 @@ async fn strained_inbox(condition: &str) -> World {
 }
 
 async fn strained_relay(condition: &str) -> f64 {
-    let (world, load) = (without_statistics(&outbox("")).await, Load::USUAL);
+    let (world, load) = (without_statistics(&outbox("")).await, Load { count: 250_000, ..Load::USUAL });
     let add = async |count: usize, key: &str, deliver_at: &str| {
         let into = "postbox.outbox (outbox, payload, ordering_key, deliver_at)";
         let rows = format!("select 'events', '{{}}', {key}, {deliver_at} from generate_series(1, {count})");

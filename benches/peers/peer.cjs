@@ -1,5 +1,5 @@
 // Prints the messages a second that pg-transactional-outbox moves, tuned for throughput.
-// node peer.js ingest|through|relay polling|replication COUNT QUEUE DATABASE_URL AMQP_URL
+// node peer.cjs ingest|through|relay polling|replication COUNT QUEUE DATABASE_URL AMQP_URL
 const amqp = require('amqplib');
 const { Pool } = require('pg');
 const box = require('pg-transactional-outbox');
