@@ -122,7 +122,7 @@ impl<'a> Session<'a> {
             let wake_at = self.plan_step();
             tokio::select! {
                 biased;
-                Some(fetched) = OptionFuture::from(self.step.as_mut().map(|(_, step)| step)) => self.admit(fetched?),
+                Some(fetched) = OptionFuture::from(self.step.as_mut().map(|(_, step)| step)) => self.end_step(fetched)?,
                 Some(flight) = self.flights.next() => self.land_all(flight).await,
                 Some(_) = OptionFuture::from(self.watch.as_mut()) => (self.watch, self.more) = (None, true),
                 Some(()) = OptionFuture::from(wake_at.map(tokio::time::sleep_until)) => {}
@@ -224,9 +224,10 @@ impl<'a> Session<'a> {
         (self.step, self.watch) = (Some((step, repeated.boxed())), None);
     }
 
-    fn admit(&mut self, fetched: Fetched) {
-        (self.step, self.bookmark, self.more, self.times.stepped) =
-            (None, fetched.bookmark, fetched.more, Instant::now());
+    fn end_step(&mut self, result: Result<Fetched>) -> Result<()> {
+        let confirmed = self.step.take().into_iter().flat_map(|(step, _)| step.settlement.confirmed.clone());
+        let fetched = result.inspect_err(|_| self.undeleted.extend(confirmed))?;
+        (self.bookmark, self.more, self.times.stepped) = (fetched.bookmark, fetched.more, Instant::now());
         if !fetched.rows.is_empty() {
             self.relay.metrics.batch.observe(fetched.rows.len() as f64);
             if self.flights.is_empty() {
@@ -236,6 +237,7 @@ impl<'a> Session<'a> {
             self.relay.health.set(State::Active);
         }
         fetched.rows.into_iter().for_each(|row| self.window.admit(row));
+        Ok(())
     }
 
     async fn land_all(&mut self, first: Flight) {

@@ -305,3 +305,24 @@ async fn ids_that_start_over_are_published() {
     world.db.send(json!({})).await;
     sidecar.until_metric(&["published"], 1001).await;
 }
+
+#[tokio::test]
+async fn a_relay_whose_lease_is_gone_from_the_database_stands_by_and_later_goes_on() {
+    let world = World::new().await;
+    let sidecar = world.start_outbox("").await;
+    // As after a failover. A relay that has just had a row looks for more long before it looks at its lease.
+    world.db.send(json!({"message_id": "1"})).await;
+    world.db.until(EMPTY).await;
+    let (for_ever, send) =
+        (world.db.engine.pick("'infinity'", "1e15", "1e15"), world.db.sending(json!({"message_id": "2"})));
+    let theft = format!(
+        "begin; insert into postbox.sidecars values ('thief', 'elsewhere', {for_ever});
+         update postbox.leases set holder = 'thief' where name = 'relay events'; {send}; commit"
+    );
+    world.db.run(&world.db.beginning(&theft)).await;
+    sidecar.until_state("events", "standby").await;
+    assert_eq!(world.amqp.counts(&world.queue).await.0, 1);
+    world.db.run("delete from postbox.leases where holder = 'thief'").await;
+    assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["1", "2"]);
+    sidecar.stop().await;
+}

@@ -14,8 +14,8 @@ select json_build_object(
   'behind', (
     select json_build_object('id', h.id, 'state', h.state,
                              'message_id', (select b.message_id from postbox.messages b where b.id = h.id))
-    from postbox.line(u.inbox_id, u.lane, 0) h
-    where u.state = 'held' and h.state <> 'held' order by h.place limit 1),
+    from (select * from postbox.line(u.inbox_id, u.lane, 0) order by place limit 1) h
+    where u.state = 'held' and h.state <> 'held'),
   'history', (
     select coalesce(json_agg(a), '[]') from (
       select attempt, at, outcome, error from postbox.attempts a where a.id = m.id order by a.n desc limit 100) a)),

@@ -153,7 +153,8 @@ impl Records for Postgres {
             Side::Outbox => include_str!("record_outbox.sql"),
             Side::Quarantine => include_str!("record_quarantine.sql"),
         });
-        let rows = self.pool.fetch(BY_INDEX, call.bind(entry.id).bind(max_payload_bytes as i32)).await?;
+        let settings = format!("{BY_INDEX}; set local enable_sort = off");
+        let rows = self.pool.fetch(&settings, call.bind(entry.id).bind(max_payload_bytes as i32)).await?;
         let Some((row, record)) = rows.first().zip(decode::<Record>(&rows)?.pop()) else { return Ok(None) };
         Ok(Some(Record {
             body: row.try_get::<Option<_>, _>(1)?.unwrap_or_default(),
