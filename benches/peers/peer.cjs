@@ -1,10 +1,11 @@
-// Prints the messages a second that pg-transactional-outbox moves, tuned for throughput.
-// node peer.cjs ingest|through|relay polling|replication COUNT QUEUE DATABASE_URL AMQP_URL
+// Prints the messages a second that pg-transactional-outbox moves, tuned for throughput. It polls: its replication
+// listener is no faster.
+// node peer.cjs ingest|through|relay COUNT QUEUE DATABASE_URL AMQP_URL
 const amqp = require('amqplib');
 const { Pool } = require('pg');
 const box = require('pg-transactional-outbox');
 
-const [stage, listener, countText, queue, connectionString, amqpUrl] = process.argv.slice(2);
+const [stage, countText, queue, connectionString, amqpUrl] = process.argv.slice(2);
 const count = Number(countText);
 const side = stage === 'relay' ? 'outbox' : 'inbox';
 const db = { connectionString, max: 10 };
@@ -15,7 +16,6 @@ const settings = {
   enableMaxAttemptsProtection: side === 'inbox', enablePoisonousMessageProtection: side === 'inbox',
   nextMessagesFunctionSchema: 'peer', nextMessagesFunctionName: 'next_messages',
   nextMessagesBatchSize: 100, nextMessagesPollingIntervalInMs: 10,
-  dbPublication: 'peer', dbReplicationSlot: queue,
 };
 const config = { outboxOrInbox: side, dbListenerConfig: db, dbHandlerConfig: db, settings };
 const store = box.initializeMessageStorage(config, logger);
@@ -32,15 +32,10 @@ function countdown() {
 async function prepare() {
   const setup = {
     outboxOrInbox: side, schema: 'peer', table: side, listenerRole: 'postgres',
-    nextMessagesName: 'next_messages', publication: 'peer',
+    nextMessagesName: 'next_messages',
   };
   await pool.query(box.DatabaseSetup.dropAndCreateTable(setup));
-  if (listener === 'polling') {
-    await pool.query(box.DatabaseSetup.createPollingFunction(setup) + box.DatabaseSetup.setupPollingIndexes(setup));
-  } else {
-    await pool.query(box.DatabaseSetup.setupReplicationCore(setup));
-    await pool.query("select pg_create_logical_replication_slot($1, 'pgoutput')", [queue]);
-  }
+  await pool.query(box.DatabaseSetup.createPollingFunction(setup) + box.DatabaseSetup.setupPollingIndexes(setup));
 }
 
 async function ingest(channel) {
@@ -57,12 +52,7 @@ async function ingest(channel) {
 function listen(work) {
   const { tick, done } = countdown();
   const handler = { handle: async (message, client) => { await work(message, client); tick(); } };
-  if (listener === 'polling') {
-    box.initializePollingMessageListener(config, handler, logger, { batchSizeStrategy: async () => 100 });
-  } else {
-    const concurrencyStrategy = box.createReplicationSemaphoreConcurrencyController(10);
-    box.initializeReplicationMessageListener(config, handler, logger, { concurrencyStrategy });
-  }
+  box.initializePollingMessageListener(config, handler, logger, { batchSizeStrategy: async () => 100 });
   return done;
 }
 

@@ -28,7 +28,7 @@ pub async fn outbox(world: &World, stage: &str, load: Load) -> f64 {
     let mut node = Command::new("node");
     node.env("NODE_PATH", format!("{}/node_modules", DIRECTORY.get().unwrap()))
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/peer.cjs"))
-        .args([stage, "polling", &load.count.to_string(), &world.queue, &world.database_url, &world.amqp_url]);
+        .args([stage, &load.count.to_string(), &world.queue, &world.database_url, &world.amqp_url]);
     Ran::from(&mut node).expect(0, &[]).stdout.trim().parse().unwrap()
 }
 
