@@ -18,8 +18,10 @@ async fn it_says_when_it_switches_to_wal_and_changes_nothing_else() {
     world.cli(&["migrate"]).expect(0, &["Switched the file to WAL mode", "Installed"]);
     assert_eq!(world.connect().await.row::<String>(settings).await, ["wal", "7", "8", "0"]);
 
-    // The application switches back.
-    world.db.run("select * from own; pragma journal_mode = delete").await;
+    // The application switches back. That fails at once while another connection is open, and a dropped one closes in
+    // the background.
+    let back = "select * from own; pragma journal_mode = delete";
+    until("the file has left WAL mode", async || world.db.attempt(back).await.is_ok()).await;
     world.configure(&format!("[database]\nmigrate = false\n{}", inbox("")));
     world.launch(&[]).await.until_state("database", "not in WAL mode").await;
     assert!(world.start_inbox("").await.log().contains("switched the file to WAL mode"));
