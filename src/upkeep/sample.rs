@@ -20,8 +20,8 @@ pub struct Sampler {
     /// Apart from the relay's lease, which nobody holds when the broker is down and the backlog matters most.
     outboxes: Vec<(String, Lease)>,
     unserved: Lease,
-    /// What the last sample covered, and when the next is due.
-    last: Mutex<(Scope, Instant)>,
+    /// What the last sample covered, how long it took, and when the next is due.
+    last: Mutex<(Scope, Duration, Instant)>,
 }
 
 #[derive(Default, Clone, PartialEq)]
@@ -40,7 +40,7 @@ impl Sampler {
                 .map(|o| (o.name.clone(), leases.want(format!("upkeep outbox {}", o.name))))
                 .collect(),
             unserved: leases.want("upkeep unserved".into()),
-            last: Mutex::new((Scope::default(), Instant::now())),
+            last: Mutex::new((Scope::default(), Duration::ZERO, Instant::now())),
             upkeep,
         }
     }
@@ -62,7 +62,7 @@ impl Sampler {
             outboxes: self.outboxes.iter().filter(|(_, lease)| lease.is_held()).map(|(name, _)| name.clone()).collect(),
             unserved: self.unserved.is_held(),
         };
-        let (began, (last, due)) = (Instant::now(), self.last.lock().unwrap().clone());
+        let (began, (last, last_took, due)) = (Instant::now(), self.last.lock().unwrap().clone());
         if scope != last || began >= due && scope != Scope::default() {
             let sample = context.store.sample(&scope.inboxes, &scope.outboxes, scope.unserved).await?;
             let is_ours = |status: &Status| status.side == Side::Inbox || scope.outboxes.contains(&status.name);
@@ -70,8 +70,10 @@ impl Sampler {
             context
                 .metrics
                 .set_backlogs(&ours, scope.unserved.then(|| unserved.iter().map(|s| s.pending + s.dead).sum()));
-            let rest = (began.elapsed() * REST_PER_WORK).clamp(SAMPLE_EVERY, Duration::from_secs(60));
-            *self.last.lock().unwrap() = (scope, Instant::now() + rest);
+            // One slow sample may only mean a busy machine.
+            let took = began.elapsed();
+            let rest = (took.min(last_took) * REST_PER_WORK).clamp(SAMPLE_EVERY, Duration::from_secs(60));
+            *self.last.lock().unwrap() = (scope, took, Instant::now() + rest);
         }
         Ok(Duration::from_secs(1))
     }

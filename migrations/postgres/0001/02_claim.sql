@@ -28,7 +28,7 @@ end $$;
 
 -- A session's place in an inbox. For a tenth of a second it resumes from there, which spares it the inbox's settings,
 -- the retries, and the deleted rows at the front of the index. Losing it, as behind a pooler, costs only time.
-create type postbox.bookmark as (inbox text, inbox_id int, timeout_ms int, turn bigint, until float8, once boolean);
+create type postbox.bookmark as (inbox text, inbox_id int, timeout_ms int, turn bigint, until float8, retried boolean);
 
 create function postbox.take(wanted text, max_rows bigint)
 returns table (
@@ -42,6 +42,7 @@ declare
   so_far  text := coalesce(current_setting('postbox.claimed', true), '');
   resumed boolean := mark.inbox = wanted and date_part('epoch', clock_timestamp()) < mark.until and max_rows > 0
                      and current_setting('transaction_isolation') <> 'serializable';
+  yields  boolean := mark.inbox = wanted and mark.retried;  -- after a retry it is a new message's turn
   started timestamptz;
   box     record;
   ids     bigint[];
@@ -70,7 +71,7 @@ begin
       end if;
       mark := (wanted, box.id, box.claim_timeout_ms, coalesce(box.ready_turn, 0),
                date_part('epoch', started) + 0.1, false);
-      if so_far = '' then
+      if so_far = '' and yields is not true then
         delete from postbox.unfinished u where u.ctid = (
           select w.ctid from postbox.unfinished w
           where w.inbox_id = mark.inbox_id and w.state = 'waiting'
@@ -89,15 +90,16 @@ begin
       returning u.id, u.turn, u.lane)
     select array_agg(t.id), max(t.turn), bool_or(t.lane is not null) into ids, last, keyed from taken t;
     exit when ids is not null;
-    if resumed is not true then
+    if (resumed or yields) is not true then
       return;
     end if;
     resumed := false;
+    yields := false;
   end loop;
 
-  -- After a retry the bookmark serves once, so that retries and new messages take turns.
+  -- After that turn the bookmark expires, so that the next claim looks for retries again.
   so_far := set_config(slot, (wanted, mark.inbox_id, mark.timeout_ms, coalesce(last, mark.turn),
-                              case when mark.once then 0 else mark.until end, used is not null)::text, false)
+                              case when yields then 0 else mark.until end, used is not null)::text, false)
     || set_config('postbox.taken',
                   concat(current_setting('postbox.taken', true), ',', array_to_string(ids, ','), ','), true)
     || set_config('postbox.held', coalesce(nullif(current_setting('postbox.held', true), ''), ',')
