@@ -10,10 +10,16 @@ use lapin::{
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
     types::{AMQPValue, FieldTable},
 };
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 /// From RabbitMQ 4.0 a quorum queue drops a message after 20 deliveries. 3.x would take "unlimited", -1, for a limit.
 const DELIVERY_LIMIT: i64 = 2_000_000_000;
+
+/// The broker reports a quorum queue that takes longer than this as empty and without consumers.
+const COUNT_LIMIT: Duration = Duration::from_millis(250);
 
 /// What the broker lets on about a queue. Policies do not show here.
 #[derive(Debug, Default)]
@@ -23,20 +29,20 @@ pub struct QueueFacts {
 }
 
 impl Connection {
-    /// Declares what the inbox's config asks for, and returns how many consumers its queue has.
-    pub async fn prepare_queue(&self, inbox: &Inbox) -> Result<u32> {
+    /// Declares what the inbox's config asks for.
+    pub async fn prepare_queue(&self, inbox: &Inbox) -> Result<()> {
         let queue = inbox.queue.as_str();
-        let consumers = self.queue_consumers(queue).await?;
+        let exists = self.has_queue(queue).await?;
         let Some(declare) = &inbox.declare else {
             let missing =
                 || Error::NeedsOperator(format!("the queue `{queue}` does not exist: create it, or add `declare`"));
-            return consumers.ok_or_else(missing);
+            return exists.then_some(()).ok_or_else(missing);
         };
         for binding in &declare.bindings {
             self.prepare_exchange(&binding.exchange, binding.exchange_type.as_deref(), "exchange_type").await?;
         }
         let channel = self.channel().await?;
-        if consumers.is_none() {
+        if !exists {
             let mut arguments = FieldTable::default();
             let mut set = |name: &str, value| {
                 arguments.insert(name.into(), value);
@@ -66,7 +72,7 @@ impl Connection {
             self.call(channel.queue_bind(queue.into(), exchange, key, Default::default(), Default::default())).await?;
         }
         self.close_channel(&channel).await;
-        Ok(consumers.unwrap_or(0))
+        Ok(())
     }
 
     pub async fn prepare_outbox(&self, outbox: &Outbox) -> Result<()> {
@@ -87,13 +93,25 @@ impl Connection {
         Ok(())
     }
 
-    /// `None` if there is no such queue.
-    pub async fn queue_consumers(&self, queue: &str) -> Result<Option<u32>> {
+    pub async fn has_queue(&self, queue: &str) -> Result<bool> {
+        Ok(self.look_at(queue).await?.is_some())
+    }
+
+    pub async fn may_have_consumers(&self, queue: &str) -> Result<bool> {
+        let seen = self.look_at(queue).await?;
+        Ok(seen.is_some_and(|(queue, took)| {
+            queue.consumer_count() > 0 || queue.message_count() == 0 && took >= COUNT_LIMIT
+        }))
+    }
+
+    /// Its counts, and how long they took to come. `None` if there is no such queue.
+    async fn look_at(&self, queue: &str) -> Result<Option<(lapin::Queue, Duration)>> {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        let channel = self.channel().await?;
+        let (channel, began) = (self.channel().await?, Instant::now());
         let answer = self.call(channel.queue_declare(queue.into(), passive, Default::default())).await;
+        let took = began.elapsed();
         self.close_channel(&channel).await;
-        Ok(found(answer)?.map(|queue| queue.consumer_count()))
+        Ok(found(answer)?.map(|queue| (queue, took)))
     }
 
     pub async fn has_exchange(&self, name: &str) -> Result<bool> {

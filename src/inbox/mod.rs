@@ -96,9 +96,7 @@ impl Intake {
             let room = self.room(&registration).await?;
             if room == 0 {
                 self.health.set(State::Full);
-            } else if lease.is_some()
-                && connection.queue_consumers(&self.inbox.queue).await?.is_some_and(|count| count > 0)
-            {
+            } else if lease.is_some() && connection.may_have_consumers(&self.inbox.queue).await? {
                 // The last holder may still have deliveries, which must come back before later ones are stored.
                 self.health.wait_for("the queue's other consumer to leave, because the inbox is ordered");
             } else if lease.as_ref().is_none_or(Lease::is_held) {

@@ -82,7 +82,7 @@ async fn check_inbox(connection: &Connection, inbox: &Inbox, subject: &str) -> R
             found.push(Severity::Error.finding(subject, message));
         }
     }
-    if connection.queue_consumers(queue).await?.is_none() {
+    if !connection.has_queue(queue).await? {
         found.push(match inbox.declare {
             Some(_) => Severity::Ok.finding(subject, format!("the queue `{queue}` will be declared")),
             None => Severity::Error
@@ -174,11 +174,10 @@ async fn check_outbox(connection: &Connection, outbox: &Outbox, subject: &str) -
     }
     connection.check_write_access(outbox).await.map_err(|error| error.context("give the user the write permission"))?;
     Ok(vec![match exchange.as_str() {
-        "" if connection.queue_consumers(key).await.is_ok_and(|consumers| consumers.is_none()) => Severity::Warning
-            .finding(
-                subject,
-                format!("there is no queue `{key}`, so a message without its own routing key ends dead: create it"),
-            ),
+        "" if connection.has_queue(key).await.is_ok_and(|exists| !exists) => Severity::Warning.finding(
+            subject,
+            format!("there is no queue `{key}`, so a message without its own routing key ends dead: create it"),
+        ),
         "" => Severity::Ok.finding(subject, "may publish to the default exchange"),
         _ => Severity::Ok.finding(
             subject,

@@ -30,7 +30,7 @@ async fn eight_workers_with_random_rollbacks_keep_each_keys_order() {
     let _sidecar = world.start_inbox(&format!("{ORDERED}\nretry = {{ max_attempts = 100, first = '0s' }}")).await;
     let work = async |seed| {
         let (db, mut rng) = (world.connect().await, fastrand::Rng::with_seed(seed));
-        until("all is handled", async || {
+        until_worked_off("all is handled", async || {
             while let batch = db.claim_now(rng.usize(1..5)).await
                 && !batch.is_empty()
             {
@@ -136,13 +136,32 @@ async fn a_successor_waits_for_a_frozen_consumer_on_a_queue_without_single_activ
         .start(&format!("[broker]\nurl = '{}?heartbeat=60'\n{}prefetch = 3", world.amqp_url, inbox(ORDERED)))
         .await;
     let successor = world.replica().await;
-    frozen.signal(Signal::STOP);
+    frozen.freeze(&world.db).await;
     world.publish((1..=6).map(|n| keyed(n, "a"))).await;
     successor.until_state("orders", "other consumer").await;
     assert_eq!(world.db.count("postbox.inbox_messages").await, 0);
     frozen.signal(Signal::CONT);
     assert_stored_in_order(&world, 6).await;
     frozen.until_state("orders", "standby").await;
+}
+
+#[tokio::test]
+async fn a_quorum_queue_that_is_slow_to_answer_is_not_taken_to_have_no_other_consumer() {
+    let broker = Server::new("rabbitmq").start_with("").await;
+    let world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
+    world.amqp.declare(&world.queue, &[("x-queue-type", "quorum")]).await;
+    let other = Amqp::connect(&world.amqp_url).await;
+    let (queue, defaults) = (world.queue.as_str().into(), Default::default());
+    let _consumer = other.channel.basic_consume(queue, "".into(), defaults, Default::default()).await.unwrap();
+    world.configure(&inbox(ORDERED));
+    let sidecar = world.launch(&[]).await;
+    sidecar.until_state("orders", "other consumer").await;
+    let pause =
+        format!("Q = '%2F_{}', sys:suspend(Q), timer:sleep(2000), sys:resume(Q), timer:sleep(1000).", world.queue);
+    broker.run("ctl", &["eval", &pause]).await;
+    assert_eq!(world.amqp.counts(&world.queue).await, (0, 1));
+    other.connection.close(200, "".into()).await.unwrap();
+    sidecar.until_state("orders", "active").await;
 }
 
 #[tokio::test]

@@ -8,6 +8,7 @@ use lapin::{
     options::{BasicAckOptions, ExchangeDeclareOptions, QueueDeclareOptions},
     types::{AMQPValue, FieldTable},
 };
+use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 pub struct Amqp {
@@ -100,8 +101,16 @@ impl Amqp {
     /// Ready messages, and consumers.
     pub async fn counts(&self, queue: &str) -> (u32, u32) {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        let found = self.channel.queue_declare(queue.into(), passive, Default::default()).await.unwrap();
-        (found.message_count(), found.consumer_count())
+        let mut counts = (0, 0);
+        // The broker answers with zeros for a quorum queue that takes longer than this.
+        until("the queue answers", async || {
+            let began = Instant::now();
+            let found = self.channel.queue_declare(queue.into(), passive, Default::default()).await.unwrap();
+            counts = (found.message_count(), found.consumer_count());
+            counts != (0, 0) || began.elapsed() < Duration::from_millis(250)
+        })
+        .await;
+        counts
     }
 
     /// Waits until the queue has no consumer, so that nothing is unacked, and returns what it holds.

@@ -10,7 +10,7 @@ mod verbs;
 
 pub use amqp::{Amqp, Message, message};
 pub use proxy::{Flow, Proxy};
-pub use server::Server;
+pub use server::{Server, free_port};
 pub use sidecar::{Response, Sidecar, request};
 pub use sql::{Column, Db, Engine, Row};
 pub use verbs::Claim;
@@ -34,8 +34,17 @@ pub fn setting(name: &str) -> String {
 }
 
 /// Waits for a condition, and fails the test if it does not come.
-pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+pub async fn until(what: &str, holds: impl AsyncFnMut() -> bool) {
+    wait(PATIENCE, what, holds).await;
+}
+
+/// The same for the end of a workload, which takes as long as the machine needs.
+pub async fn until_worked_off(what: &str, holds: impl AsyncFnMut() -> bool) {
+    wait(PATIENCE * 5, what, holds).await;
+}
+
+async fn wait(limit: Duration, what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + limit;
     while !holds().await {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -142,7 +151,8 @@ impl World {
 
     /// Waits until the inbox has stored this many events.
     pub async fn until_stored(&self, count: usize) {
-        self.db.until(&format!("(select count(*) from postbox.inbox_messages) = {count}")).await;
+        let stored = async || self.db.count("postbox.inbox_messages").await as usize;
+        until_worked_off(&format!("{count} are stored"), async || stored().await == count).await;
     }
 
     pub fn command(&self) -> Command {

@@ -30,6 +30,11 @@ pub enum Flow {
     BlackHole,
 }
 
+impl Flow {
+    /// A key relays at most 25 messages a second, so a backlog lasts until the test has interfered.
+    pub const SLOW: Self = Self::Delayed(Duration::from_millis(20));
+}
+
 pub struct Proxy {
     /// The target's URL, with the proxy's port.
     pub url: String,

@@ -46,6 +46,12 @@ impl Server {
     }
 }
 
+/// Above those that scripts/server chooses, and below those that the kernel hands out, so that it stays free.
+pub fn free_port() -> u16 {
+    let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    std::iter::repeat_with(|| fastrand::u16(32000..32768)).find(is_free).unwrap()
+}
+
 impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.command("kill").status();

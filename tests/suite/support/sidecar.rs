@@ -1,19 +1,19 @@
 //! A running `postbox run`.
 
-use super::until;
+use super::{Db, Engine, setting, until};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use std::{
-    io::{BufRead, BufReader},
-    process::{Child, Command, ExitStatus, Stdio},
-    sync::{Arc, Mutex},
+    path::PathBuf,
+    process::{Child, Command, ExitStatus},
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 /// Dropping it kills the process. A failing test prints its log.
 pub struct Sidecar {
     process: Child,
-    log: Arc<Mutex<String>>,
+    /// A file, so that whatever the sidecar has logged can be read at once.
+    log: PathBuf,
     pub http: String,
     pub admin: String,
 }
@@ -49,24 +49,18 @@ impl Response {
 impl Sidecar {
     /// Waits only until it listens.
     pub async fn launch(postbox: &mut Command) -> Self {
-        let mut process = postbox.arg("run").stderr(Stdio::piped()).spawn().unwrap();
-        let (stderr, log) = (process.stderr.take().unwrap(), Arc::new(Mutex::new(String::new())));
-        let written = log.clone();
-        std::thread::spawn(move || {
-            BufReader::new(stderr).lines().for_each(|line| *written.lock().unwrap() += &(line.unwrap() + "\n"))
-        });
+        let log = PathBuf::from(setting("POSTBOX_TEST_DIR")).join(format!("{:016x}.log", fastrand::u64(..)));
+        let process = postbox.arg("run").stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
         let mut sidecar = Self { process, log, http: String::new(), admin: String::new() };
         until("the sidecar listens", async || {
+            let has_exited = sidecar.process.try_wait().unwrap().is_some_and(|status| status.code().is_some());
             let events = sidecar.events();
             let address = |section: &str| {
                 Some(events.iter().find(|event| event["section"] == section)?["address"].as_str()?.to_owned())
             };
             (sidecar.http, sidecar.admin) = address("http").zip(address("admin")).unwrap_or_default();
             let listens = !sidecar.http.is_empty();
-            assert!(
-                listens || sidecar.process.try_wait().unwrap().is_none_or(|status| status.code().is_none()),
-                "the sidecar has exited"
-            );
+            assert!(listens || !has_exited, "the sidecar has exited");
             listens
         })
         .await;
@@ -74,7 +68,7 @@ impl Sidecar {
     }
 
     pub fn log(&self) -> String {
-        self.log.lock().unwrap().clone()
+        String::from_utf8_lossy(&std::fs::read(&self.log).unwrap()).into()
     }
 
     pub fn events(&self) -> Vec<Value> {
@@ -128,6 +122,21 @@ impl Sidecar {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
     }
 
+    /// A process that is frozen with SQLite's write lock stops every other, so there it is frozen without it.
+    pub async fn freeze(&self, db: &Db) {
+        db.run(db.engine.pick("select", "do 0", "begin immediate")).await;
+        self.signal(Signal::STOP);
+        until("every thread has stopped", async || {
+            let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+            let mut states = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok());
+            states.all(|status| status.contains("State:\tT"))
+        })
+        .await;
+        if db.engine == Engine::Sqlite {
+            db.run("rollback").await;
+        }
+    }
+
     pub fn has_exited(&mut self) -> bool {
         self.process.try_wait().unwrap().is_some()
     }
@@ -151,5 +160,6 @@ impl Drop for Sidecar {
         if std::thread::panicking() {
             eprintln!("--- the log of sidecar {}\n{}", self.pid(), self.log());
         }
+        let _ = std::fs::remove_file(&self.log);
     }
 }
