@@ -52,7 +52,9 @@ async fn any_body_arrives_intact() {
         let has = |column| row.named::<Option<String>>(column).is_some();
         (Sha256::digest(row.named::<Vec<u8>>("payload")).to_vec(), has("payload_text"), has("payload_json"))
     };
-    let found: Vec<_> = world.db.claim_now(100).await.into_iter().map(read).collect();
+    let mut claims = world.db.claim_now(100).await;
+    claims.sort_by_key(|claim| claim.message_id.parse::<usize>().unwrap());
+    let found: Vec<_> = claims.into_iter().map(read).collect();
     assert_eq!(found, bodies.map(|(body, text, json)| (Sha256::digest(body).to_vec(), text, json)));
 }
 
@@ -174,11 +176,12 @@ async fn bombs_and_oversize_bodies_are_quarantined_whole() {
     let nested = message("nested", "[".repeat(500_000) + &"]".repeat(500_000));
     world.publish([bomb, nested, message("large", vec![b'x'; 5 << 20]), message("fine", "{}")]).await;
     world.until_stored(1).await;
+    sidecar.until_metric(&["quarantined_total"], 3).await;
     let kept =
         "select message_id || ' ' || reason || ' ' || case when length(payload) >= 1000000 then 'true' else 'false' end
-                from postbox.quarantined_messages where message_id <> 'bomb' or reason = 'too_large' order by id";
+                from postbox.quarantined_messages where message_id <> 'bomb' or reason = 'too_large' order by 1";
     let kept = world.db.column::<String>(kept).await;
     assert!(kept[0].starts_with("bomb too_large"));
-    assert_eq!(kept[1..], ["nested undecodable true", "large too_large true"]);
+    assert_eq!(kept[1..], ["large too_large true", "nested undecodable true"]);
     assert!(sidecar.memory_mib("VmHWM") < 128.0);
 }

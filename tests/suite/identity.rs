@@ -39,12 +39,20 @@ async fn a_redelivered_event_applies_once_across_a_restart() {
 
 #[tokio::test]
 async fn other_content_under_one_id_is_a_conflict_even_in_one_batch() {
-    let world = World::new().await;
-    world.start_inbox("").await.stop().await;
-    world.publish([message("EVT-47", RESERVE_7), message("EVT-47", RESERVE_9).header("scanner", "b")]).await;
-    let sidecar = world.replica().await;
-    sidecar.until_metric(&["quarantined_total", "conflict"], 1).await;
-    assert_eq!(sidecar.metric(&["inbox_batch_messages_count"]).await, Some(1.0));
+    // A batch is whatever has arrived, which is nearly always both.
+    let mut in_one_batch = None;
+    until("both are in one batch", async || {
+        let world = World::new().await;
+        world.start_inbox("").await.stop().await;
+        world.publish([message("EVT-47", RESERVE_7), message("EVT-47", RESERVE_9).header("scanner", "b")]).await;
+        let sidecar = world.replica().await;
+        sidecar.until_metric(&["quarantined_total", "conflict"], 1).await;
+        let batches = sidecar.metric(&["inbox_batch_messages_count"]).await;
+        in_one_batch = Some((world, sidecar));
+        batches == Some(1.0)
+    })
+    .await;
+    let (world, sidecar) = in_one_batch.unwrap();
     world.publish([message("EVT-47", RESERVE_9)]).await;
     sidecar.until_metric(&["quarantined_total", "conflict"], 2).await;
 

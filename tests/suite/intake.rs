@@ -76,7 +76,7 @@ async fn two_sidecars_store_the_same_ids_in_opposite_orders() {
 
     let work = async |_| {
         let db = world.connect().await;
-        until("all is handled", async || {
+        until_worked_off("all is handled", async || {
             let batch = db.claim_now(20).await;
             let effect = |claim: &Claim| {
                 format!("insert into effects values ('{}'); {};", claim.message_id, db.completing(&[claim.id]))
@@ -108,7 +108,7 @@ async fn replicas_compete_for_a_plain_inbox_and_one_does_the_upkeep() {
     world.publish(numbered(0..500)).await;
     world.until_stored(500).await;
     for sidecar in &sidecars {
-        assert!(sidecar.metric(&["accepted"]).await > Some(0.0));
+        until("it has had a share", async || sidecar.metric(&["accepted"]).await > Some(0.0)).await;
     }
     sidecars[0].until_metric(&["inbox_pending_messages"], 500).await;
     assert_eq!(sidecars[1].metric(&["inbox_pending_messages"]).await, None);
@@ -122,7 +122,7 @@ async fn sigterm_stores_and_acks_what_is_in_flight() {
     let world = World::new().await;
     // A quorum queue may take back deliveries that cross the cancel, which would blur the last assertion.
     world.amqp.declare(&world.queue, &[("x-queue-type", "classic")]).await;
-    world.start_inbox("").await.stop().await;
+    world.start_inbox("prefetch = 20").await.stop().await;
     world.publish(numbered(0..20_000)).await;
     let mut sidecar = world.launch(&[]).await;
     world.db.until("exists (select from postbox.messages)").await;
@@ -175,7 +175,7 @@ async fn above_max_pending_the_backlog_stays_in_the_broker() {
     assert_eq!(world.json(&["status"])[0]["full"], true);
     sidecar.until_metric(&["postbox_inbox_full"], 1).await;
 
-    until("all is handled", async || {
+    until_worked_off("all is handled", async || {
         world.db.handle_now(100).await;
         world.db.count("postbox.inbox_messages where state = 'done'").await == 400
     })

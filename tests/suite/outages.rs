@@ -51,16 +51,20 @@ async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
 #[tokio::test]
 async fn a_broker_crash_is_survived_in_both_directions() {
     let broker = Server::new("rabbitmq").start_with("").await;
-    let world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
+    let mut world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
+    let proxy = Proxy::to(&world.amqp_url).await;
+    world.amqp_url = proxy.url.clone();
     let sidecar = world.start(&(inbox("") + &outbox("retry.max_attempts = 5"))).await;
     // A quorum queue that is only a moment old does not always come back from a crash.
     broker.run("stop", &[]).await;
     broker.run("start", &[]).await;
     sidecar.until_healthy().await;
+    proxy.set(Flow::SLOW);
     world.db.fill(0..3000, "n % 2", "null").await;
     world.db.until("exists (select from postbox.messages)").await;
     broker.run("kill", &[]).await;
     assert!(world.db.count("postbox.outbox").await > 0);
+    proxy.set(Flow::Open);
     broker.run("start", &[]).await;
     world.until_stored(3000).await;
 }
@@ -83,7 +87,7 @@ async fn pass_large_bodies_through_outages(count: usize) {
     world.amqp.declare(&world.queue, &[]).await;
     let sidecar = world.start(&(inbox("") + &outbox(""))).await;
     world.publish((0..100).map(|n| message(format!("small {n}"), "{}"))).await;
-    world.until_stored(100).await;
+    sidecar.until_metric(&["accepted"], 100).await;
     proxies[0].set(Flow::Cut);
     for first in (0..count).step_by(100) {
         world.publish((first..first + 100).map(|n| message(n, vec![b'x'; 1 << 20]))).await;
@@ -146,8 +150,8 @@ async fn an_outage_that_outlasts_the_ack_timeout_loses_nothing_under_the_default
     for _ in 0..30 {
         world.launch(&[]).await.until_state("consumer", "active").await;
     }
-    proxy.set(Flow::Open);
-    let _sidecar = world.replica().await;
-    world.until_stored(100).await;
     assert_eq!(timeouts(), 1);
+    proxy.set(Flow::Open);
+    let _sidecar = world.launch(&[]).await;
+    world.until_stored(100).await;
 }

@@ -3,7 +3,10 @@
 use crate::support::*;
 use rustix::process::Signal;
 use serde_json::json;
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Instant,
+};
 
 const ALL_DEAD: &str = "not exists (select from postbox.outbox where state <> 'dead')";
 pub const EMPTY: &str = "not exists (select from postbox.outbox)";
@@ -41,7 +44,8 @@ async fn exactly_the_unroutable_rows_remain() {
     let world = World::new().await;
     let sidecar = world.start_outbox("retry = { max_attempts = 2, first = '100ms' }").await;
     world.db.fill(0..20_000, "null", "case when n % 10 = 3 then 'nowhere' end").await;
-    world.db.until(&format!("{ALL_DEAD} and (select count(*) from postbox.outbox) = 2000")).await;
+    until_worked_off("2000 are left", async || world.db.count("postbox.outbox").await == 2000).await;
+    world.db.until(ALL_DEAD).await;
     let explained = "postbox.outbox_messages where message_id like '%3' and attempts = 2
                      and reason like '312 NO_ROUTE%`nowhere`'";
     assert_eq!(world.db.count(explained).await, 2000);
@@ -107,8 +111,9 @@ async fn order_holds_through_nacks_from_a_full_queue() {
     world.amqp.declare(&world.queue, &[("x-max-length", "20"), ("x-overflow", "reject-publish")]).await;
     let sidecar = world.start(&outbox("retry = { max_attempts = 10000, first = '5ms', max = '20ms' }")).await;
     world.db.fill(0..600, "n % 5", "null").await;
+    until("the full queue nacks", async || sidecar.metric(&["nacked"]).await > Some(10.0)).await;
     let mut ids = Vec::new();
-    until("all have arrived", async || {
+    until_worked_off("all have arrived", async || {
         for _ in 0..30 {
             let got = world
                 .amqp
@@ -120,34 +125,36 @@ async fn order_holds_through_nacks_from_a_full_queue() {
         ids.len() >= 600
     })
     .await;
-    assert!(sidecar.metric(&["nacked"]).await > Some(10.0));
     assert_first_copies_in_order(&world, ids, 600, 5).await;
 }
 
 #[tokio::test]
 async fn order_holds_through_takeovers_after_a_stop_a_kill_and_a_freeze() {
-    let world = World::new().await;
+    let mut world = World::new().await;
+    let proxy = Proxy::to(&world.amqp_url).await;
+    world.amqp_url = proxy.url.clone();
     let mut active = world.start_outbox("[shutdown]\ndrain = '0s'").await;
     for (round, signal) in [Signal::TERM, Signal::KILL, Signal::STOP].into_iter().enumerate() {
         let standby = world.replica().await;
         assert_eq!(standby.state_of("events").await, "standby: ");
+        proxy.set(Flow::SLOW);
         world.db.fill(round * 3000..(round + 1) * 3000, "n % 8", "null").await;
         world.db.until("(select count(*) < 2900 from postbox.outbox)").await;
-        // A process that is frozen with SQLite's write lock stops every other, so there it is frozen without it.
-        let lock = world.connect().await;
-        if lock.engine == Engine::Sqlite {
-            lock.block_intake().await;
+        let signalled = Instant::now();
+        match signal {
+            Signal::STOP => active.freeze(&world.db).await,
+            _ => active.signal(signal),
         }
-        active.signal(signal);
-        drop(lock);
-        standby.until_state("events", "active").await;
-        assert!(standby.metric(&["published"]).await > Some(0.0), "the signal came too late to test anything");
+        proxy.set(Flow::Open);
+        // A stopping relay waits a second for its last confirms, and may repeat those that take longer.
+        let is_clean = signal == Signal::TERM && active.exited().await.success() && signalled.elapsed().as_secs() < 1;
+        until("the standby publishes", async || standby.metric(&["published"]).await > Some(0.0)).await;
         if signal == Signal::STOP {
             active.signal(Signal::CONT);
             active.until_state("events", "standby").await;
         }
         world.db.until(EMPTY).await;
-        if signal == Signal::TERM {
+        if is_clean {
             assert_eq!(world.amqp.left_in(&world.queue).await, 3000, "a clean stop repeats nothing");
         }
         active = standby;
@@ -298,10 +305,9 @@ async fn ids_that_start_over_are_published() {
         world.db.until(EMPTY).await;
     }
     let [postgres, mysql] = ["truncate postbox.outbox restart identity", "truncate postbox.outbox"];
-    world
-        .db
-        .run(world.db.engine.pick(postgres, mysql, "delete from sqlite_sequence where name = 'postbox_outbox'"))
-        .await;
+    let restart = world.db.engine.pick(postgres, mysql, "delete from sqlite_sequence where name = 'postbox_outbox'");
+    // It can lose a deadlock with the relay's poll.
+    until("the ids start over", async || world.db.attempt(restart).await.is_ok()).await;
     world.db.send(json!({})).await;
     sidecar.until_metric(&["published"], 1001).await;
 }
@@ -315,8 +321,14 @@ async fn a_relay_whose_lease_is_gone_from_the_database_stands_by_and_later_goes_
     world.db.until(EMPTY).await;
     let (for_ever, send) =
         (world.db.engine.pick("'infinity'", "1e15", "1e15"), world.db.sending(json!({"message_id": "2"})));
+    // No step is halfway, with the lease already checked.
+    let lock = world.db.engine.pick(
+        "select postbox.lock_outbox('events')",
+        "select * from postbox.outbox_tallies for update",
+        "select 1",
+    );
     let theft = format!(
-        "begin; insert into postbox.sidecars values ('thief', 'elsewhere', {for_ever});
+        "begin; {lock}; insert into postbox.sidecars values ('thief', 'elsewhere', {for_ever});
          update postbox.leases set holder = 'thief' where name = 'relay events'; {send}; commit"
     );
     world.db.run(&world.db.beginning(&theft)).await;

@@ -70,13 +70,17 @@ async fn send_refuses_at_once_what_could_never_be_published() {
 async fn deliver_at_holds_a_message_until_then() {
     let world = World::new().await;
     let _sidecar = world.start_outbox("").await;
-    let soon = SystemTime::now() + Duration::from_secs(2);
-    let zone = world.db.engine.pick("Z", "", "Z");
-    for (id, time) in [("tomorrow", Some(soon + Duration::from_secs(86_400))), ("soon", Some(soon)), ("now", None)] {
+    let send = async |id: &str, time: Option<SystemTime>| {
+        let zone = world.db.engine.pick("Z", "", "Z");
         let time = time.map(|time| humantime::format_rfc3339_micros(time).to_string().replace('Z', zone));
         world.db.send(json!({"message_id": id, "deliver_at": time})).await;
-    }
-    assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["now", "soon"]);
+    };
+    send("tomorrow", Some(SystemTime::now() + Duration::from_secs(86_400))).await;
+    send("now", None).await;
+    assert_eq!(world.amqp.receive_ids(&world.queue, 1).await, ["now"]);
+    let soon = SystemTime::now() + Duration::from_secs(2);
+    send("soon", Some(soon)).await;
+    assert_eq!(world.amqp.receive_ids(&world.queue, 1).await, ["soon"]);
     assert!(SystemTime::now() >= soon);
     world.db.until("(select count(*) = 1 and max(message_id) = 'tomorrow' from postbox.outbox)").await;
 }

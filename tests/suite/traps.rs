@@ -6,7 +6,7 @@ use crate::{
     outbox::EMPTY,
     support::*,
 };
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::join_all};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use std::time::Duration;
@@ -110,7 +110,7 @@ async fn after_a_reconnect_a_lost_ack_is_made_up_for_and_the_prefetch_still_hold
     blocker.block_intake().await;
     world.publish(numbered(0..1)).await;
     until_ready_in_queue(&world, 0).await;
-    sleep(Duration::from_secs(1)).await; // it has left the queue, but may still be in the proxy
+    sidecar.until_state("orders", "cannot store messages").await; // and so it is no longer in the proxy
     proxy.set(Flow::Cut);
     until_ready_in_queue(&world, 1).await;
     blocker.run("rollback").await;
@@ -186,6 +186,7 @@ async fn in_one_batch_each_duplicate_and_each_label_that_cannot_be_stored_costs_
         .await;
     let sidecar = world.replica().await;
     sidecar.until_metric(&["quarantined_total"], 3).await;
+    world.until_stored(5).await;
     assert_eq!(world.db.stored::<String>().await, ["old", "changed", &long_a, &long_b, "huge type"]);
     let kept = "select message_id from postbox.quarantined_messages order by id";
     assert_eq!(world.db.column::<String>(kept).await, ["huge key", "nul key", "changed"]);
@@ -284,18 +285,15 @@ async fn replicas_prune_without_getting_in_each_others_way() {
     let replicas = [world.start_inbox("keep_ids = '1s'").await, world.replica().await, world.replica().await];
     world.publish(numbered(0..2000)).await;
     let mut handled = 0;
-    until("all are handled", async || {
+    until_worked_off("all are handled", async || {
         handled += world.db.handle_now(200).await.len();
         handled == 2000
     })
     .await;
     world.until_stored(0).await;
-    let mut keepers = 0;
-    for replica in &replicas {
-        assert!(!replica.log().to_lowercase().contains("deadlock"));
-        keepers += usize::from(replica.metric(&["inbox_pending_messages"]).await.is_some());
-    }
-    assert_eq!(keepers, 1);
+    assert!(replicas.iter().all(|replica| !replica.log().to_lowercase().contains("deadlock")));
+    let backlogs = async || join_all(replicas.iter().map(|replica| replica.metric(&["inbox_pending_messages"]))).await;
+    until("one of them does the upkeep", async || backlogs().await.iter().flatten().count() == 1).await;
 }
 
 /// The recipes of docs/producers.md, with messages that are shaped like a producer's but do not come from it.
@@ -456,8 +454,12 @@ mod only {
             first.run("alter system set default_transaction_read_only = on").await;
             first.run("select pg_reload_conf()").await;
             first.until("current_setting('default_transaction_read_only')::boolean").await;
-            world.publish(numbered(1..2)).await;
-            world.db.until("exists (select from postbox.messages where message_id = '1')").await;
+            // Each session takes the setting up in its own time.
+            until("one is stored on the next node", async || {
+                world.publish([message(uuid::Uuid::new_v4(), "{}")]).await;
+                world.db.count("postbox.messages").await > 0
+            })
+            .await;
         }
 
         #[tokio::test]

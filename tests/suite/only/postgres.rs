@@ -138,7 +138,7 @@ async fn one_keys_long_line_is_not_read_for_other_keys() {
     let world = World::new().await;
     let sidecar = world.start_inbox(ORDERED).await;
     world.publish((0..10_000).map(|n| keyed(n, "a key that is as long as a tenant and a UUID are"))).await;
-    world.until_stored(10_000).await;
+    sidecar.until_metric(&["accepted"], 10_000).await;
     world.db.kill_next("blocks its key").await;
     sidecar.stop().await;
     world.db.run("analyze").await;
@@ -249,7 +249,7 @@ async fn the_whole_flow_works_through_pgbouncer_in_transaction_mode() {
         .expect(0, &[]);
     let mut world = World::new().await;
     let mut url = Url::parse(&world.database_url).unwrap();
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = free_port();
     let (settings, users) = (world.dir.join("pgbouncer.ini"), world.dir.join("users"));
     std::fs::write(&users, format!("\"postgres\" \"{}\"", url.password().unwrap())).unwrap();
     let ini = format!(
@@ -327,7 +327,11 @@ async fn with_the_first_batch_stuck(second_batch_has: Message) -> (World, Sideca
     world.db.run(&wait).await;
     let first = [message("first", "original")].into_iter().chain(numbered(1..2000));
     world.publish(first.chain([second_batch_has]).chain(numbered(2001..4500))).await;
-    let sidecar = world.replica().await;
+    // The upkeep registers the inbox as it starts, which would wait for the stuck batch and hold up the next.
+    world.cli(&["pause", "orders"]).expect(0, &[]);
+    let sidecar = world.start_inbox("retry.max_attempts = 7").await;
+    world.db.until("(select max_attempts = 7 from postbox.inboxes)").await;
+    world.cli(&["resume", "orders"]).expect(0, &[]);
     until("all are delivered", async || world.amqp.counts(&world.queue).await.0 == 0).await;
     (world, sidecar, holder)
 }

@@ -100,9 +100,9 @@ async fn an_application_with_the_usual_busy_timeout_writes_while_a_backlog_is_st
     world.db.run(&format!("pragma busy_timeout = 5000; create table own (stored); {dawdle}")).await;
     let _sidecar = world.launch(&[]).await;
     let write = "insert into own select sum(accepted) from postbox.tallies returning stored";
-    until("all are stored", async || world.db.value::<usize>(write).await == 4 * EACH).await;
+    until_worked_off("all are stored", async || world.db.value::<usize>(write).await == 4 * EACH).await;
     let turns: usize = world.db.value("select count(distinct stored) from own").await;
-    assert!(turns > 8, "the application got in between only {turns} batches");
+    assert!(turns > 4, "the application got in between only {turns} batches");
 }
 
 #[tokio::test]

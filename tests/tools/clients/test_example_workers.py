@@ -56,7 +56,7 @@ def test_worker(world, warehouse, worker):
     warehouse.order("wordy", "SKU-91", "seven")
     for poison, error in [("negative", "units_are_positive"), ("wordy", "seven")]:
         warehouse.wait(poison, "dead")
-        assert error in warehouse.message(poison, "reason")
+        until("its error is kept", lambda poison=poison, error=error: error in warehouse.message(poison, "reason"))
         assert warehouse.message(poison, "attempts") == 3
 
     worker.cut_off_while_idle()

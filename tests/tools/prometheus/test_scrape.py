@@ -53,13 +53,13 @@ def test_the_dashboard_and_the_rules_find_their_data(world):
             until(f"there is data for {target['expr']}", lambda target=target: shown(target))
     backlog = next(panel for panel in panels if panel["title"] == "Backlog")["targets"][0]
     until("the backlog shows once", lambda: shown(backlog) == query("postbox_inbox_pending_messages") == [7])
-    assert query('sum(postbox_inbox_messages_total{outcome="accepted"})') == [7]
-    assert query("sum(postbox_outbox_active)") == [1]
+    until("all are counted", lambda: query('sum(postbox_inbox_messages_total{outcome="accepted"})') == [7])
+    until("one relay is active", lambda: query("sum(postbox_outbox_active)") == [1])
 
     for rule in RULES:
-        assert query(rule["expr"]) == [], rule["alert"]
+        until(f"{rule['alert']} is quiet", lambda rule=rule: query(rule["expr"]) == [])
         for selector in re.findall(r"\w+\{.*?\}", rule["expr"]):
-            assert query(selector), f"{rule['alert']} reads {selector}, which does not exist"
+            until(f"{selector} exists for {rule['alert']}", lambda selector=selector: query(selector))
 
 
 def test_the_metrics_follow_the_conventions_and_are_documented(world):

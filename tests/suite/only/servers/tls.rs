@@ -28,7 +28,7 @@ async fn both_connections_verify_the_server_and_present_a_certificate() {
     let rules =
         "hostssl all sidecar 127.0.0.1/32 trust clientcert=verify-ca\nhost all postgres 127.0.0.1/32 scram-sha-256";
     std::fs::write(database.dir.join("hba.conf"), rules).unwrap();
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = free_port();
     let database_settings = "ssl = on\nssl_ca_file = 'DIR/ca.pem'\nssl_cert_file = 'DIR/own.pem'\n\
                              ssl_key_file = 'DIR/own.key'\nhba_file = 'DIR/hba.conf'";
     let engine = Engine::of(&setting("POSTBOX_TEST_DATABASE_URL"));
