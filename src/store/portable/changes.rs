@@ -128,7 +128,8 @@ async fn retry_incoming(session: &mut Session<'_>, lock: &IntakeLock, ids: &str)
     let (inbox, lane) = (lock.inbox, lane("m"));
     let released = session.rows(sql!(
         "select u.id, {lane}, (select l.turn from postbox_unfinished l [index postbox_lanes]
-                               where l.inbox_id = {inbox} and l.lane = {lane} order by l.lane desc, l.turn desc limit 1)
+                               where l.inbox_id = {inbox} and l.lane = {lane}
+                               order by [constant l.lane desc] l.turn desc limit 1)
          from postbox_unfinished u [index primary] [then join] postbox_messages m on m.id = u.id
          where u.id in {ids} and u.lane is null and m.ordering_key is not null order by u.id"
     ));

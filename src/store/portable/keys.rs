@@ -19,14 +19,13 @@ pub fn lane(row: &str) -> String {
 }
 
 impl Session<'_> {
-    /// MySQL would sort the whole line if the ORDER BY did not repeat the lane.
-    ///
     /// `lanes` selects a column `lane`. Returns whether a message has become ready.
     pub async fn promote(&mut self, lock: &IntakeLock, lanes: &str) -> Result<bool> {
         let inbox = lock.inbox;
         let heads = self.ids(sql!(
             "select (select case when h.state = 'held' then h.id end from postbox_unfinished h [index postbox_lanes]
-                     where h.inbox_id = {inbox} and h.lane = l.lane order by h.lane, h.turn limit 1) from ({lanes}) l"
+                     where h.inbox_id = {inbox} and h.lane = l.lane order by [constant h.lane] h.turn limit 1)
+             from ({lanes}) l"
         ));
         let heads = heads.await?;
         // One that is locked is being promoted by a worker, and may be claimed for long.

@@ -15,6 +15,8 @@ use std::collections::HashSet;
 
 /// How many rows share a statement that has a part for each.
 const PARTS: usize = 200;
+const DUE: &str =
+    "from postbox_outbox [index postbox_outbox_due] where outbox = ? and state = 'waiting' and due_at <= [now]";
 
 pub fn due<'a>(outboxes: impl Iterator<Item = &'a str>) -> Sql<'a> {
     let any = "select o.id from postbox_outbox o [index postbox_outbox_due] where o.outbox = b.name and o.state =";
@@ -50,9 +52,8 @@ impl Session<'_> {
             let line =
                 "from postbox_outbox o [index postbox_outbox_lanes] where o.outbox = ? and o.lane = l.lane and o.state";
             let first = sql!(
-                "select case when coalesce((select o.id {line} = 'waiting' limit 1), (select o.id {line} = 'dead' \
-                 limit 1))
-                   is null then (select o.id {line} = 'held' order by o.lane, o.id limit 1) end from (",
+                "select case when coalesce((select o.id {line} = 'waiting' limit 1), (select o.id {line} = 'dead' limit 1))
+                   is null then (select o.id {line} = 'held' order by [constant o.lane] o.id limit 1) end from (",
                 name,
                 name,
                 name
@@ -193,7 +194,10 @@ async fn fetch(session: &mut Session<'_>, step: &RelayStep, any_lane: bool) -> R
     let (name, known) = (step.outbox.as_str(), list(step.known.iter().copied()));
     let (max_rows, max_bytes) = (step.max_rows.div_ceil(2), step.max_bytes.div_ceil(2));
     let mut budget = Budget { ids: Vec::new(), bytes: 0, max_rows, max_bytes };
-    choose_due(session, step, &known, &mut budget).await?;
+    // Most steps find none, and are spared the long list of known rows.
+    if !session.ids(sql!("select id {DUE} limit 1", name)).await?.is_empty() {
+        choose_due(session, step, &known, &mut budget).await?;
+    }
     let (mut more, set_aside) = (budget.is_spent(), budget.ids.len());
 
     (budget.max_rows, budget.max_bytes) = (step.max_rows, step.max_bytes);
@@ -229,9 +233,7 @@ async fn fetch(session: &mut Session<'_>, step: &RelayStep, any_lane: bool) -> R
 async fn choose_due(session: &mut Session<'_>, step: &RelayStep, known: &str, budget: &mut Budget) -> Result<()> {
     let (name, limit, in_hand) = (step.outbox.as_str(), budget.max_rows, HashSet::<_>::from_iter(&step.known));
     let heads = session.rows(sql!(
-        "select id, [outgoing bytes], lane from postbox_outbox [index postbox_outbox_due]
-         where outbox = ? and state = 'waiting' and due_at <= [now] and id not in {known} order by due_at, id \
-         limit {limit}",
+        "select id, [outgoing bytes], lane {DUE} and id not in {known} order by due_at, id limit {limit}",
         name
     ));
     for heads in heads.await?.chunks(PARTS / 4) {

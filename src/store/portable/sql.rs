@@ -73,6 +73,9 @@ impl Dialect {
             "try" => ("for update /*!80000 of (_) */ skip locked", ""), // MariaDB skips the comment
             // In this order.
             "then" => ("straight_join", "cross join"),
+            // Starts an ORDER BY with a column that has one value. MySQL would sort all the rows without it, and SQLite
+            // with it.
+            "constant" => ("(_),", ""),
             "exact" => ("cast((_) as binary)", "cast((_) as text)"),
             "create" => ("create or replace view", "create view"),
             "role" => ("current_user()", "'sqlite'"),
@@ -81,7 +84,7 @@ impl Dialect {
             }
             _ => return None,
         };
-        let is_name = matches!(word, "index" | "try");
+        let is_name = matches!(word, "index" | "try" | "constant");
         let spelling = if self == Self::MySql { mysql } else { sqlite };
         Some(spelling.replace("(_)", &if is_name { rest.into() } else { format!("({rest})") }))
     }

@@ -1,6 +1,11 @@
 //! Sharing one file with the application.
 
-use crate::{claims::reserved, intake::numbered, support::*};
+use crate::{
+    claims::reserved,
+    intake::numbered,
+    ordering::{ORDERED, keyed},
+    support::*,
+};
 use serde_json::json;
 
 #[tokio::test]
@@ -103,6 +108,41 @@ async fn an_application_with_the_usual_busy_timeout_writes_while_a_backlog_is_st
     until_worked_off("all are stored", async || world.db.value::<usize>(write).await == 4 * EACH).await;
     let turns: usize = world.db.value("select count(distinct stored) from own").await;
     assert!(turns > 4, "the application got in between only {turns} batches");
+}
+
+/// SQLite reads with system calls, and caches 8 MB. Each of these lines is larger.
+#[tokio::test]
+async fn a_keys_long_line_is_not_read_to_find_its_first_message() {
+    let world = World::new().await;
+    let sidecar = world
+        .start(&(inbox(&format!("{ORDERED}\nretry.first = '1h'")) + "[outbox.events]\nrouting_key = '{q}.out'"))
+        .await;
+    world.amqp.declare(&format!("{}.out", world.queue), &[]).await;
+    let (key, numbers) = ("k".repeat(250), world.db.numbers(1..60_000));
+    let lane = format!("cast('0:{key}' as blob)");
+    world.db.run(&format!(
+        "insert into postbox.unfinished (id, inbox_id, state, due_at, turn, lane) select -n, 1, 'waiting', 1e15, -n, {lane} from {numbers} where n = 1;
+         insert into postbox.unfinished (id, inbox_id, state, due_at, turn, lane) select -n, 1, 'held', 0, n, {lane} from {numbers} where n > 1"
+    )).await;
+    let read = || {
+        let counters = std::fs::read_to_string(format!("/proc/{}/io", sidecar.pid())).unwrap();
+        counters.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() >> 20
+    };
+    let before = read();
+    for n in 1..=30 {
+        world.publish([keyed(n, &key)]).await;
+        sidecar.until_metric(&["accepted"], n).await;
+    }
+    assert!(read() - before < 400, "{} MiB for 30 messages", read() - before);
+
+    world.cli(&["pause", "events"]).expect(0, &[]);
+    sidecar.until_state("events", "paused").await;
+    world.db.fill(0..60_000, &format!("'{key}'"), "null").await;
+    world.db.run(&format!("update postbox.outbox set state = iif(id = 1, 'waiting', 'held'), lane = {lane}")).await;
+    let before = read();
+    world.cli(&["resume", "events"]).expect(0, &[]);
+    world.amqp.receive(&format!("{}.out", world.queue), 1000).await;
+    assert!(read() - before < 400, "{} MiB for 1000 messages", read() - before);
 }
 
 #[tokio::test]
