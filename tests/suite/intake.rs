@@ -27,6 +27,23 @@ async fn a_kill_in_any_window_loses_nothing_and_doubles_nothing() {
     }
 }
 
+/// Large batches are first inserted as if all of them were new.
+#[tokio::test]
+async fn a_duplicate_and_a_conflict_deep_in_a_backlog_cost_only_themselves() {
+    for settings in ["", "ordering_key = 'routing_key'"] {
+        let world = World::new().await;
+        world.start_inbox(settings).await.stop().await;
+        let repeats = [message(7, "{}"), message(4400, "altered")];
+        world.publish(numbered(0..4500).chain(repeats).chain(numbered(4500..7000))).await;
+        let sidecar = world.replica().await;
+        world.until_stored(7000).await;
+        sidecar.until_metric(&["duplicate"], 1).await;
+        sidecar.until_metric(&["quarantined_total", "conflict"], 1).await;
+        assert_eq!(world.json(&["status"])[0]["pending"], 7000);
+        assert!(!sidecar.log().contains("cannot store"));
+    }
+}
+
 #[tokio::test]
 async fn nothing_is_acked_while_the_commit_waits() {
     let world = World::new().await;

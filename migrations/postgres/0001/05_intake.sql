@@ -96,6 +96,10 @@ declare
   stored   bigint[];
   lanes    text[];
   promoted int := 0;
+  -- Looking for each original first takes a fifth of the time. So a large batch is inserted as if all of it were new,
+  -- unless this session has met a duplicate lately.
+  hopeful  boolean := cardinality(places) >= 500 and coalesce(
+    nullif(current_setting('postbox.repeated_at', true), '')::float8 < date_part('epoch', now()) - 60, true);
 begin
   perform postbox.commit_durably();
   if ordered or as_new then
@@ -121,18 +125,29 @@ begin
         e (place, message_id, tenant, source, revision, fingerprint));
   end if;
 
-  with inserted as (
-    insert into postbox.messages as m (
-      id, received_at, inbox_id, edition, fingerprint_rule, form, message_id, tenant, source, revision, fingerprint,
-      ordering_key, message_type, content_type, routing_key, headers, properties, payload, body)
-    select ids[unnest(places)], now(), box, unnest(coalesce(editions, array_fill(0, array[cardinality(places)]))),
-           rule, unnest(forms), unnest(message_ids), unnest(tenants), unnest(sources), unnest(revisions),
-           unnest(fingerprints), unnest(keys), unnest(types), unnest(content_types), unnest(routing_keys),
-           unnest(header_texts), unnest(property_texts), unnest(payloads), unnest(bodies)
-    on conflict on constraint messages_identity do nothing
-    returning m.id, postbox.lane(m.tenant, m.ordering_key) as lane)
-  select coalesce(array_agg(i.id order by i.id), '{}'), array_agg(i.lane order by i.id) filter (where ordered)
-  into stored, lanes from inserted i;
+  loop
+    begin
+      with given as not materialized (  -- the table's columns, in order
+        select ids[unnest(places)], now(), box, unnest(coalesce(editions, array_fill(0, array[cardinality(places)]))),
+               rule, unnest(forms), false, unnest(message_ids), unnest(tenants), unnest(sources), unnest(revisions),
+               unnest(fingerprints), unnest(keys), unnest(types), unnest(content_types), unnest(routing_keys),
+               unnest(header_texts), unnest(property_texts), unnest(payloads), unnest(bodies)),
+      unchecked as (
+        insert into postbox.messages select * from given where hopeful returning id, tenant, ordering_key),
+      checked as (
+        insert into postbox.messages select * from given where not hopeful
+        on conflict on constraint messages_identity do nothing returning id, tenant, ordering_key)
+      select coalesce(array_agg(i.id order by i.id), '{}'),
+             array_agg(postbox.lane(i.tenant, i.ordering_key) order by i.id) filter (where ordered)
+      into stored, lanes from (table unchecked union all table checked) i;
+      exit;
+    exception when unique_violation then
+      if not hopeful then
+        raise;
+      end if;
+      hopeful := false;
+    end;
+  end loop;
 
   if ordered then
     perform postbox.line_up(box, stored, lanes);
@@ -149,6 +164,7 @@ begin
   end if;
 
   if cardinality(stored) < cardinality(places) then
+    perform set_config('postbox.repeated_at', date_part('epoch', now())::text, false);
     -- A null answer: the original was pruned a moment ago, and the sidecar has to try again.
     return query
     select e.place,
