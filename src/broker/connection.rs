@@ -24,7 +24,7 @@ const CALL_LIMIT: Duration = Duration::from_secs(10);
 const HEARTBEAT_SECONDS: u16 = 5;
 const PIPE_BYTES: usize = 256 << 10;
 /// Received and not yet stored, over all inboxes.
-const DELIVERY_BUDGET_BYTES: usize = 24 << 20;
+const DELIVERY_BUDGET_BYTES: usize = 12 << 20;
 
 pub struct Connection {
     pub address: String,

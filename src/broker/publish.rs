@@ -10,7 +10,7 @@ use crate::{
     message::Outgoing,
 };
 use lapin::{
-    BasicProperties, Confirmation,
+    BasicProperties, Confirmation, PublisherConfirm,
     options::BasicPublishOptions,
     types::{AMQPValue, FieldTable, ShortString},
 };
@@ -53,18 +53,14 @@ impl Publisher {
 
     /// Returns are matched by message id, so the caller keeps two messages with one id from being in flight together.
     pub async fn publish(&self, message: &Outgoing) -> Answer {
-        let max_header_bytes =
-            (self.connection.amqp.configuration().frame_max() as usize).saturating_sub(RESERVED_FRAME_BYTES);
-        let routing_key = message.routing_key.as_deref().unwrap_or(&self.outbox.routing_key);
-        let (key, properties) =
-            match short(routing_key).and_then(|key| Ok((key, properties(message, max_header_bytes)?))) {
-                Ok(parts) => parts,
-                Err(reason) => return Answer::Invalid(reason),
-            };
-        let (exchange, mandatory) =
-            (self.outbox.exchange.as_str(), BasicPublishOptions { mandatory: true, immediate: false });
-        let sent = self.channel.basic_publish(exchange.into(), key, mandatory, &message.payload, properties);
-        match async { sent.await?.await }.await {
+        let (exchange, routing_key) =
+            (self.outbox.exchange.as_str(), message.routing_key.as_deref().unwrap_or(&self.outbox.routing_key));
+        // Boxed, so that a message that only awaits its confirm takes little memory.
+        let written = match Box::pin(self.write(routing_key, message)).await {
+            Ok(written) => written,
+            Err(reason) => return Answer::Invalid(reason),
+        };
+        match async { written?.await }.await {
             Ok(confirmation) => {
                 match (self.returns.lock().unwrap().remove(message.message_id.as_bytes()), confirmation) {
                     (Some(reason), _) => Answer::Returned(format!(
@@ -85,6 +81,16 @@ impl Publisher {
                 (_, error) => Answer::Unknown(error),
             },
         }
+    }
+
+    /// The outer error says why it can never be sent.
+    async fn write(&self, routing_key: &str, message: &Outgoing) -> Result<lapin::Result<PublisherConfirm>, String> {
+        let frame_bytes = self.connection.amqp.configuration().frame_max() as usize;
+        let (key, properties) =
+            (short(routing_key)?, properties(message, frame_bytes.saturating_sub(RESERVED_FRAME_BYTES))?);
+        let (exchange, mandatory) =
+            (self.outbox.exchange.as_str(), BasicPublishOptions { mandatory: true, immediate: false });
+        Ok(self.channel.basic_publish(exchange.into(), key, mandatory, &message.payload, properties).await)
     }
 
     pub async fn close(&self) {

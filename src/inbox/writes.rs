@@ -14,7 +14,7 @@ use std::{
 use tokio_util::task::AbortOnDropHandle;
 
 /// With more than this under way, the next batch is not even decompressed yet.
-const MAX_BYTES: usize = 8 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
 pub struct Writes<'a> {
     intake: &'a Intake,

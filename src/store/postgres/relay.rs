@@ -10,6 +10,7 @@ use crate::{
     message::Outgoing,
     store::{Bookmark, Fetched, RelayStep, connections::USUAL_LIMIT},
 };
+use futures_util::TryStreamExt;
 use sqlx::{Row, postgres::PgRow};
 use std::{
     sync::Mutex,
@@ -144,20 +145,24 @@ async fn fetch(
     mut bookmark: Bookmark,
     safe_id: i64,
 ) -> Result<Fetched> {
-    let found = (query("select * from postbox.fetch_outgoing($1, $2, $3, $4, $5, $6)").bind(&step.outbox))
+    let mut found = (query("select * from postbox.fetch_outgoing($1, $2, $3, $4, $5, $6)").bind(&step.outbox))
         .bind(bookmark.after_id)
         .bind(&step.known)
         .bind(step.max_rows as i32)
         .bind(step.max_bytes as i64)
         .bind(step.max_per_key as i32)
-        .fetch_all(&mut transaction.db)
-        .await?;
-    let summary = only(&found)?;
+        .fetch(&mut transaction.db);
+    // One by one, so that a large body is not held twice.
+    let (mut rows, mut summary) = (Vec::new(), Vec::new());
+    while let Some(row) = found.try_next().await? {
+        match row.try_get::<Option<i64>, _>(0)? {
+            Some(_) => rows.push(outgoing(&row)?),
+            None => summary.push(row),
+        }
+    }
+    let summary = only(&summary)?;
     let (scanned_to, more) = (summary.try_get::<Option<i64>, _>(1)?, summary.try_get::<i32, _>(2)? == 1);
     bookmark.after_id = bookmark.after_id.max(scanned_to.map_or(safe_id, |id| id.min(safe_id)));
-
-    let count = found.len() - 1;
-    let mut rows = found.into_iter().take(count).map(|row| outgoing(&row)).collect::<Result<Vec<_>>>()?;
     // A key's head goes before its followers even if one of them, having committed late, has a lower id.
     rows.sort_by_key(|(follower, _)| *follower);
     Ok(Fetched { rows: rows.into_iter().map(|(_, row)| row).collect(), more, bookmark })
