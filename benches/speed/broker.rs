@@ -73,7 +73,7 @@ async fn relay_by(contender: &str, load: Load, peak_mib: &mut f64) -> f64 {
         install(&world, &outbox(""));
         let key =
             [("1,000 keys", "n % 1000"), ("one key", "'hot'")].into_iter().find(|(name, _)| contender.contains(name));
-        load.fill_outbox(&world.db, key.map_or("null", |(_, key)| key)).await;
+        load.fill_outbox(&world.db, key.map_or("null", |(_, key)| key), "null").await;
         let (rate, sidecar) = rate_of(&world, "published", load).await;
         *peak_mib = peak_mib.max(sidecar.memory_mib("VmHWM"));
         rate

@@ -31,13 +31,25 @@ pub async fn backlogs() {
     compare("Broker to inbox with 1,000 keys, messages", &[UNDISTURBED, HELD, LATER], async |condition| {
         let (world, load) = (strained_inbox(condition).await, Load::USUAL);
         baselines::publish_only(&world, load).await;
-        world.db.run("checkpoint").await;
-        let rate = rate_of(&world, "accepted", load).await.0;
+        let rate = rate_once_running(&world, "orders", "accepted", load).await;
         discard(world).await;
         rate
     })
     .await;
     compare("Outbox to broker with 1,000 keys, messages", &conditions, strained_relay).await;
+}
+
+/// Timed from the first message on. A sidecar counts the backlog twice as it starts, and then for a fiftieth of the
+/// time, so it is paused until those two counts are over.
+async fn rate_once_running(world: &World, name: &str, counter: &str, load: Load) -> f64 {
+    world.cli(&["pause", name]).expect(0, &[]);
+    let sidecar = world.replica().await;
+    until("it has counted", async || sidecar.metric(&["_pending_messages"]).await.is_some()).await;
+    tokio::join!(world.db.run("checkpoint"), tokio::time::sleep(Duration::from_secs(7)));
+    world.cli(&["resume", name]).expect(0, &[]);
+    until_counted(&sidecar, counter, 1.0).await;
+    let (first, all) = (sidecar.metric(&[counter]).await.unwrap(), load.count as f64);
+    (all - first) / until_counted(&sidecar, counter, all).await
 }
 
 /// The planner last saw the tables when they were empty.
@@ -79,9 +91,8 @@ async fn strained_relay(condition: &str) -> f64 {
         sidecar.stop().await;
     }
     let count = if condition == PENDING { 2_000_000 } else { load.count };
-    Load { count, ..load }.fill_outbox(&world.db, "n % 1000").await;
-    world.db.run("checkpoint").await;
-    let rate = rate_of(&world, "published", load).await.0;
+    Load { count, ..load }.fill_outbox(&world.db, "n % 1000", "null").await;
+    let rate = rate_once_running(&world, "events", "published", load).await;
     discard(world).await;
     rate
 }
@@ -131,11 +142,12 @@ pub async fn kept() {
 /// Works without a pause, first undisturbed, and then while another session holds a snapshot.
 pub async fn snapshot() {
     let mut shops = Vec::new();
-    for sections in [inbox(""), inbox(KEYED), outbox("")] {
+    for sections in [inbox(""), inbox(KEYED), outbox(""), outbox(""), outbox("")] {
         let world = shop(&sections).await;
         shops.push((world.replica().await, world.connect().await, world));
     }
-    let names = ["store", "claim 1", "claim 100", "keys: store", "claim 1", "claim 100", "relay"];
+    let names =
+        ["store", "claim 1", "claim 100", "keys: store", "claim 1", "claim 100", "relay", "deliver_at", "one key"];
     println!(
         "\nUnder a held snapshot, messages a second\n{:13}{}",
         "",
@@ -150,11 +162,13 @@ pub async fn snapshot() {
             for (sidecar, _, world) in &shops[..2] {
                 rates.extend(store_and_claim(world, sidecar, load).await);
             }
-            let (sidecar, _, world) = &shops[2];
-            let published = sidecar.metric(&["published"]).await.unwrap() + load.count as f64;
-            load.fill_outbox(&world.db, "n % 1000").await;
-            rates.push(load.count as f64 / until_counted(sidecar, "published", published).await);
-            world.amqp.channel.queue_purge(world.queue.as_str().into(), Default::default()).await.unwrap();
+            let kinds = [(load.count, "n % 1000", "null"), (load.count, "null", "now()"), (1500, "'hot'", "null")];
+            for ((sidecar, _, world), (count, key, deliver_at)) in shops[2..].iter().zip(kinds) {
+                let published = sidecar.metric(&["published"]).await.unwrap() + count as f64;
+                Load { count, ..load }.fill_outbox(&world.db, key, deliver_at).await;
+                rates.push(count as f64 / until_counted(sidecar, "published", published).await);
+                world.amqp.channel.queue_purge(world.queue.as_str().into(), Default::default()).await.unwrap();
+            }
             cycles.push(rates);
         }
         let median = |column| quantile(&mut cycles.iter().map(|rates| rates[column]).collect::<Vec<f64>>(), 0.5);
@@ -191,7 +205,7 @@ pub async fn distance(load: Load) {
             install(&world, &sections);
             match counter {
                 "accepted" => drop(baselines::publish_only(&world, load).await),
-                _ => load.fill_outbox(&world.db, "null").await,
+                _ => load.fill_outbox(&world.db, "null", "null").await,
             }
             let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
             [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());

@@ -34,15 +34,17 @@ impl Load {
         world
     }
 
-    /// `key` is SQL over `n`.
-    pub async fn fill_outbox(self, db: &Db, key: &str) {
+    /// `key` and `deliver_at` are SQL over `n`.
+    pub async fn fill_outbox(self, db: &Db, key: &str, deliver_at: &str) {
         let mut rng = fastrand::Rng::with_seed(1);
         let noise: String = (2..self.bytes).map(|_| rng.alphanumeric()).collect();
         for first in (0..self.count).step_by(500_000) {
             let numbers = db.numbers(first..self.count.min(first + 500_000));
-            let into = "postbox.outbox (outbox, payload, ordering_key)";
-            db.run(&format!("insert into {into} select 'events', '\"{noise}\"', {key} from {numbers} order by n"))
-                .await;
+            let into = "postbox.outbox (outbox, payload, ordering_key, deliver_at)";
+            db.run(&format!(
+                "insert into {into} select 'events', '\"{noise}\"', {key}, {deliver_at} from {numbers} order by n"
+            ))
+            .await;
         }
     }
 }
