@@ -79,7 +79,7 @@ pub async fn apply(
             // A row that only waits for its deliver_at has not failed.
             let failed = if action == Action::Retry { "and attempts > 0" } else { "" };
             let found = sql!(
-                "select id from postbox_outbox [index primary] where id in {given} and outbox = ? \
+                "select id from postbox_outbox [index primary] where id in {given} and outbox = ?
                  and {states} {failed}",
                 name
             );
@@ -120,8 +120,8 @@ const DUE_NOW: &str =
 async fn retry_incoming(session: &mut Session<'_>, lock: &IntakeLock, ids: &str) -> Result<()> {
     session
         .run(sql!(
-            "update [rows postbox_unfinished id {ids}] {DUE_NOW}, swept = 0, ticket = null, error = null \
-            where id in {ids}"
+            "update [rows postbox_unfinished id {ids}] {DUE_NOW}, swept = 0, ticket = null, error = null
+             where id in {ids}"
         ))
         .await?;
     // A dead message that has let go of its key joins the back of that key's line.

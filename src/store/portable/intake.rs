@@ -63,9 +63,8 @@ pub async fn accept(pool: &Pool, batch: &Batch<'_>, limit: Duration) -> Result<C
         let (inbox, count) = (lock.inbox, new.len());
         session
             .run(sql!(
-                "update postbox_tallies set writes = writes + 1, accepted = accepted + {count}, look_first = \
-                 {look_first}
-                 where inbox_id = {inbox}"
+                "update postbox_tallies set writes = writes + 1, accepted = accepted + {count},
+                   look_first = {look_first} where inbox_id = {inbox}"
             ))
             .await?;
         match batch.origin {
@@ -180,8 +179,8 @@ async fn insert(
         )
     });
     let into = "postbox_messages (received_at, inbox_id, edition, fingerprint_rule, form, message_id, tenant, source,
-        revision, fingerprint, ordering_key, message_type, content_type, routing_key, headers, properties, body, \
-        payload)";
+        revision, fingerprint, ordering_key, message_type, content_type, routing_key, headers, properties,
+        body, payload)";
     session.insert(into, rows.collect()).await
 }
 

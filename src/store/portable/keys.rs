@@ -47,7 +47,7 @@ impl Session<'_> {
         }
         let ids = list(ids);
         self.ids(sql!(
-            "select id from [rows postbox_unfinished id {ids}] where id in {ids} \
+            "select id from [rows postbox_unfinished id {ids}] where id in {ids}
              and {condition} [try postbox_unfinished]"
         ))
         .await
@@ -66,7 +66,7 @@ impl Session<'_> {
     pub async fn recheck_keys(&mut self, lock: &IntakeLock) -> Result<bool> {
         let inbox = lock.inbox;
         let marks = self.ids(sql!(
-            "select n from postbox_vacated [index postbox_vacated_order] where inbox_id = {inbox} \
+            "select n from postbox_vacated [index postbox_vacated_order] where inbox_id = {inbox}
              limit {RECHECK_AT_ONCE}"
         ));
         let marks = marks.await?;

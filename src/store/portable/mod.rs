@@ -96,8 +96,8 @@ impl Store for Portable {
     async fn pending(&self, inbox: InboxId, limit: u64) -> Result<u64> {
         let sql = sql!(
             "select b.unfinished - case when b.unfinished * 2 < {limit} then 0 else (
-               select count(*) from postbox_unfinished [index postbox_due] where inbox_id = {inbox} \
-               and state = 'dead') end
+               select count(*) from postbox_unfinished [index postbox_due]
+               where inbox_id = {inbox} and state = 'dead') end
              from postbox_backlogs b where b.inbox_id = {inbox}"
         );
         Ok(self.read(sql, |row| row.count(0)).await?.pop().unwrap_or(0))

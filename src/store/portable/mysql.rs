@@ -79,8 +79,8 @@ impl Connection {
         let settings = format!(
             "set session transaction isolation level read committed;
              {SQL_MODE}, autocommit = 1, completion_type = 0, sql_safe_updates = 0, innodb_lock_wait_timeout = 12,
-               lock_wait_timeout = 12, net_read_timeout = 8, net_write_timeout = 8, wait_timeout = {IDLE_SECONDS}, \
-               {} = 0",
+               lock_wait_timeout = 12, net_read_timeout = 8, net_write_timeout = 8,
+               wait_timeout = {IDLE_SECONDS}, {} = 0",
             if is_mariadb { "in_predicate_conversion_threshold" } else { "range_optimizer_max_mem_size" }
         );
         sqlx::raw_sql(AssertSqlSafe(settings)).execute(&mut db).await?;

@@ -63,8 +63,8 @@ impl Session<'_> {
             if !heads.is_empty() {
                 let heads = list(heads);
                 self.run(sql!(
-                    "update [rows postbox_outbox id {heads}] set state = 'waiting', due_at = created_at \
-                    where id in {heads}"
+                    "update [rows postbox_outbox id {heads}] set state = 'waiting', due_at = created_at
+                     where id in {heads}"
                 ))
                 .await?;
             }

@@ -59,7 +59,7 @@ pub async fn fold(pool: &Pool, inbox: InboxId) -> Result<Folded> {
     session.run(sql!("[delete postbox_outcomes n {read}]")).await?;
     session
         .run(sql!(
-            "update postbox_tallies set done = done + {done}, discarded = discarded + {discarded} \
+            "update postbox_tallies set done = done + {done}, discarded = discarded + {discarded}
              where inbox_id = {inbox}"
         ))
         .await?;

@@ -45,8 +45,8 @@ fn source(side: Side, filter: &Filter) -> Source {
                 reason: "case when u.state = 'waiting' then (
                            select coalesce(a.error, 'rolled back without a call to fail') from postbox_attempts a
                            where a.id = u.id order by a.n desc limit 1) else u.error end",
-                rest: "m.source, m.revision, coalesce(u.attempts, (select count(*) from postbox_attempts a \
-                    where a.id = m.id)),
+                rest: "m.source, m.revision,
+                    coalesce(u.attempts, (select count(*) from postbox_attempts a where a.id = m.id)),
                        null, null, case when u.state = 'waiting' then u.due_at end",
             }
         }

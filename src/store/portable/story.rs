@@ -67,14 +67,14 @@ pub async fn record(session: &mut Session<'_>, entry: &Entry, max_bytes: usize) 
 fn blocker(side: Side, id: i64) -> Sql<'static> {
     match side {
         Side::Outbox => sql!(
-            "select h.id, h.state, h.message_id from postbox_outbox o [then join] postbox_outbox h \
-             [index postbox_outbox_lanes]
+            "select h.id, h.state, h.message_id from postbox_outbox o
+             [then join] postbox_outbox h [index postbox_outbox_lanes]
              on h.outbox = o.outbox and h.lane = o.lane and h.state in ('waiting', 'dead') where o.id = {id} limit 1"
         ),
         _ => sql!(
             "select h.id, h.state, m.message_id from postbox_unfinished h join postbox_messages m on m.id = h.id
              where h.id = (select (select f.id from postbox_unfinished f [index postbox_lanes]
-                                   where f.inbox_id = u.inbox_id and f.lane = u.lane \
+                                   where f.inbox_id = u.inbox_id and f.lane = u.lane
                                    order by f.inbox_id, f.lane, f.turn limit 1)
                            from postbox_unfinished u where u.id = {id})"
         ),
