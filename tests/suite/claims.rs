@@ -335,21 +335,31 @@ async fn a_session_that_idles_on_a_claim_is_ended_or_on_sqlite_reported() {
 
 #[tokio::test]
 async fn retries_and_new_messages_take_turns() {
-    let world = World::new().await;
-    let _sidecar = world.start_inbox("retry.first = '0s'").await;
-    world.publish((0..6).map(|n| message(n, "{}"))).await;
-    world.until_stored(6).await;
-    let failed = world.db.claim_now(3).await;
-    world.db.run("rollback").await;
-    for claim in &failed {
-        assert!(world.db.report("fail", claim, "'once'").await);
+    // A bookmark lasts 100 ms, and a rollback undoes it.
+    for (milliseconds, commits) in [(0, true), (150, true), (150, false)] {
+        let world = World::new().await;
+        let _sidecar = world.start_inbox("retry.first = '0s'").await;
+        world.publish((0..12).map(|n| message(n, "{}"))).await;
+        world.until_stored(12).await;
+        let failed = world.db.claim_now(6).await;
+        world.db.run("rollback").await;
+        for claim in &failed {
+            assert!(world.db.report("fail", claim, "'once'").await);
+        }
+        let (worker, mut retries) = (world.connect().await, Vec::new());
+        for n in 0..6 {
+            let claim = worker.claim().await;
+            retries.push(claim.attempt > 1);
+            tokio::time::sleep(std::time::Duration::from_millis(milliseconds)).await;
+            if commits || n == 2 {
+                worker.complete(&claim).await;
+            } else {
+                worker.run("rollback").await;
+                worker.report("fail", &claim, "'again'").await;
+            }
+        }
+        assert!(retries.chunks(3).all(|three| three.contains(&true) && three.contains(&false)), "{retries:?}");
     }
-    let (worker, mut attempts) = (world.connect().await, Vec::new());
-    for _ in 0..6 {
-        attempts.push(worker.handle().await.attempt);
-        tokio::time::sleep(std::time::Duration::from_millis(150)).await; // longer than a bookmark lasts
-    }
-    assert!(attempts[..3].contains(&1) && attempts[..3].contains(&2), "{attempts:?}");
 }
 
 #[tokio::test]

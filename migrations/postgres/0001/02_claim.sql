@@ -30,6 +30,9 @@ end $$;
 -- the retries, and the deleted rows at the front of the index. Losing it, as behind a pooler, costs only time.
 create type postbox.bookmark as (inbox text, inbox_id int, timeout_ms int, turn bigint, until float8, retried boolean);
 
+create function postbox.bookmark_setting(inbox text) returns text language sql immutable
+return 'postbox.at_' || (hashtext(inbox) & 255)::text;
+
 create function postbox.take(wanted text, max_rows bigint)
 returns table (
   id bigint, attempt int, tenant text, source text, message_id text, revision text, ordering_key text,
@@ -37,12 +40,13 @@ returns table (
   form smallint, received_at timestamptz)
 language plpgsql rows 10 as $$
 declare
-  slot    text := 'postbox.at_' || (hashtext(wanted) & 255);
+  slot    text := postbox.bookmark_setting(wanted);
   mark    postbox.bookmark := nullif(current_setting(slot, true), '')::postbox.bookmark;
   so_far  text := coalesce(current_setting('postbox.claimed', true), '');
   resumed boolean := mark.inbox = wanted and date_part('epoch', clock_timestamp()) < mark.until and max_rows > 0
                      and current_setting('transaction_isolation') <> 'serializable';
-  yields  boolean := mark.inbox = wanted and mark.retried;  -- after a retry it is a new message's turn
+  -- After a retry it is a new message's turn. That lapses, because a claim that rolls back cannot use it up.
+  yields  boolean := mark.retried and mark.inbox = wanted and date_part('epoch', clock_timestamp()) < mark.until + 60;
   started timestamptz;
   box     record;
   ids     bigint[];

@@ -57,6 +57,10 @@ begin
     raise exception 'defer needs from 0 seconds to 10 years, not %', seconds using errcode = 'invalid_parameter_value';
   end if;
   why := left(coalesce(why, 'no error was given'), 8000);
+  -- The rollback has taken back the claim's note of whose turn it was.
+  perform set_config(postbox.bookmark_setting(i.name),
+                     (i.name, i.id, i.claim_timeout_ms, 0, date_part('epoch', now()), tried > 1)::text, false)
+  from postbox.unfinished u join postbox.inboxes i on i.id = u.inbox_id where u.id = message;
 
   for try in 1..3 loop
     select u.inbox_id, u.attempts, u.swept, u.state, not u.xmax = 0 as marked into seen
