@@ -97,11 +97,11 @@ impl Connection {
         Ok(self.look_at(queue).await?.is_some())
     }
 
-    pub async fn may_have_consumers(&self, queue: &str) -> Result<bool> {
-        let seen = self.look_at(queue).await?;
-        Ok(seen.is_some_and(|(queue, took)| {
-            queue.consumer_count() > 0 || queue.message_count() == 0 && took >= COUNT_LIMIT
-        }))
+    /// `None`: the queue is empty, or too slow to say.
+    pub async fn has_consumers(&self, queue: &str) -> Result<Option<bool>> {
+        let Some((queue, took)) = self.look_at(queue).await? else { return Ok(Some(false)) };
+        let is_sure = took < COUNT_LIMIT || queue.consumer_count() > 0 || queue.message_count() > 0;
+        Ok(is_sure.then(|| queue.consumer_count() > 0))
     }
 
     /// Its counts, and how long they took to come. `None` if there is no such queue.

@@ -94,13 +94,18 @@ impl Intake {
                 continue;
             }
             let room = self.room(&registration).await?;
-            if room == 0 {
-                self.health.set(State::Full);
-            } else if lease.is_some() && connection.may_have_consumers(&self.inbox.queue).await? {
+            let has_others = match lease {
+                Some(_) if room > 0 => connection.has_consumers(&self.inbox.queue).await?,
+                _ => Some(false),
+            };
+            match has_others {
+                _ if room == 0 => self.health.set(State::Full),
                 // The last holder may still have deliveries, which must come back before later ones are stored.
-                self.health.wait_for("the queue's other consumer to leave, because the inbox is ordered");
-            } else if lease.as_ref().is_none_or(Lease::is_held) {
-                return Ok(Some(Turn { connection, registration, lease, room }));
+                Some(true) => self.health.wait_for("the queue's other consumer to leave, because the inbox is ordered"),
+                Some(false) if lease.as_ref().is_none_or(Lease::is_held) => {
+                    return Ok(Some(Turn { connection, registration, lease, room }));
+                }
+                _ => self.health.set(State::Standby),
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
