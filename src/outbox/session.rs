@@ -25,7 +25,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::{sync::oneshot, time::Instant};
 
 const MAX_ROWS: usize = 4000;
-/// Shared among a sidecar's outboxes, each of which gets from 1 to 16 MiB.
+/// Shared among a sidecar's outboxes, each of which gets from 1 to 12 MiB.
 const ALL_WINDOWS_BYTES: usize = 48 << 20;
 const CONFIRM_LIMIT: Duration = Duration::from_secs(30);
 const LAST_CONFIRMS_LIMIT: Duration = Duration::from_secs(1);
@@ -78,7 +78,7 @@ impl<'a> Session<'a> {
         let now = Instant::now();
         Ok(Self {
             publisher: Arc::new(Publisher::open(connection.clone(), relay.outbox.clone()).await?),
-            max_bytes: (ALL_WINDOWS_BYTES / relay.context.config.outboxes.len()).clamp(1 << 20, 16 << 20),
+            max_bytes: (ALL_WINDOWS_BYTES / relay.context.config.outboxes.len()).clamp(1 << 20, 12 << 20),
             relay,
             connection,
             lease,

@@ -176,6 +176,8 @@ pub struct Folded {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Bookmark {
     after_id: i64,
+    /// Unix seconds.
+    due_from: f64,
     epoch: u64,
     since: Option<Instant>,
 }

@@ -147,7 +147,8 @@ async fn order_holds_through_takeovers_after_a_stop_a_kill_and_a_freeze() {
         }
         proxy.set(Flow::Open);
         // A stopping relay waits a second for its last confirms, and may repeat those that take longer.
-        let is_clean = signal == Signal::TERM && active.exited().await.success() && signalled.elapsed().as_secs() < 1;
+        assert!(signal != Signal::TERM || active.exited().await.success());
+        let is_clean = signal == Signal::TERM && signalled.elapsed().as_secs() < 1;
         until("the standby publishes", async || standby.metric(&["published"]).await > Some(0.0)).await;
         if signal == Signal::STOP {
             active.signal(Signal::CONT);
@@ -175,6 +176,21 @@ async fn a_bad_row_holds_back_only_its_own_key_however_many_wait_behind_it() {
 
     world.cli(&["discard", "0"]).expect(0, &["Discarded 1 message"]);
     assert_eq!(world.amqp.receive_ids(&world.queue, 300).await, (1..=300).map(|n| n.to_string()).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn the_age_of_a_busy_key_is_that_of_its_oldest_row() {
+    let mut world = World::new().await;
+    let proxy = Proxy::to(&world.amqp_url).await;
+    world.amqp_url = proxy.url.clone();
+    let sidecar = world.start_outbox("[shutdown]\ndrain = '0s'").await;
+    proxy.set(Flow::SLOW);
+    world.db.fill(0..3000, "'busy'", "null").await;
+    let sent = Instant::now();
+    until("it has got going", async || sidecar.metric(&["published"]).await > Some(80.0)).await;
+    sidecar.stop().await;
+    let waited = sent.elapsed().as_secs_f64();
+    assert!(world.json(&["status"])[0]["oldest_due_seconds"].as_f64().unwrap() > waited - 1.0);
 }
 
 #[tokio::test]

@@ -481,6 +481,26 @@ mod only {
         }
 
         #[tokio::test]
+        async fn under_an_old_snapshot_the_relay_does_not_read_all_the_scheduled_rows_that_it_has_deleted() {
+            const HISTORY: usize = 10_000;
+            let world = World::new().await;
+            let (sidecar, snapshot) = (world.start_outbox("").await, world.connect().await);
+            snapshot.run("begin isolation level repeatable read; select count(*) from postbox.outbox").await;
+            world.db.fill_with(0..HISTORY, "payload, deliver_at", "'{}', now()").await;
+            sidecar.until_metric(&["published"], HISTORY).await;
+            for n in 1..=200 {
+                world.db.fill_with(0..1, "payload, deliver_at", "'{}', now()").await;
+                sidecar.until_metric(&["published"], HISTORY + n).await;
+            }
+            sidecar.stop().await;
+            drop(snapshot);
+            world.db.until("(select count(*) = 1 from pg_stat_activity where datname = current_database())").await;
+            let read = "select idx_tup_read from pg_stat_user_indexes where indexrelname = 'outbox_aside'";
+            let read: usize = world.db.value(read).await;
+            assert!((HISTORY..200 * HISTORY).contains(&read), "{read} entries");
+        }
+
+        #[tokio::test]
         async fn the_relay_does_not_read_the_backlog_at_each_fetch() {
             const BACKLOG: usize = 30_000;
             let world = World::new().await;

@@ -213,7 +213,8 @@ create table postbox.outbox_tallies (
 );
 
 -- One row per message that the broker has not confirmed. The states are those of `unfinished`. For each key, the rows
--- that are set aside (not ready) come before its ready ones, and exactly one of them is not held.
+-- that are set aside (not ready) come before its ready ones, and exactly one of them is not held. A row that starts
+-- waiting never gets a due_at in the past, because the relay does not look there.
 create table postbox.outbox (
   id             bigint generated always as identity primary key,
   outbox         text collate "C" not null,

@@ -22,7 +22,7 @@ begin
     into new.ordering_key, new.tenant, new.routing_key, new.message_type, new.correlation_id;
   end if;
   new.created_at := clock_timestamp();
-  new.due_at := coalesce(new.deliver_at, new.created_at);
+  new.due_at := greatest(new.deliver_at, new.created_at);
   new.state := case when new.deliver_at is null then 'ready' else 'waiting' end;
   new.attempts := 0;
   new.lane := null;

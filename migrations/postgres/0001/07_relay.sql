@@ -3,10 +3,12 @@
 create function postbox.lock_outbox(box text) returns void language sql
 return pg_advisory_xact_lock(postbox.lock_class('relay'), hashtext(box));
 
--- The newest id given out, and then the transactions that might still commit it or an earlier one. Once those have
--- ended, no row can appear at or below that id. A prepared transaction has no stable name, so it makes `writers` null.
-create function postbox.outbox_horizon(out last_id bigint, out writers text[]) language plpgsql as $$
+-- The newest id given out and the time, and then the transactions that are writing. Once those have ended, no row can
+-- appear at or below that id, or due before that time. A prepared transaction has no stable name, so it makes `writers`
+-- null.
+create function postbox.outbox_horizon(out last_id bigint, out at float8, out writers text[]) language plpgsql as $$
 begin
+  at := date_part('epoch', clock_timestamp());
   select case when s.is_called then s.last_value else 0 end into last_id from postbox.outbox_id_seq s;
   select case when count(*) = count(l.pid) then coalesce(array_agg(l.virtualtransaction), '{}') end into writers
   from pg_locks l
@@ -16,22 +18,24 @@ begin
 end $$;
 
 -- Of the named outboxes, those with something to publish, or whose ids have started over.
-create function postbox.outboxes_due(names text[], after_ids bigint[]) returns setof text language plpgsql as $$
+create function postbox.outboxes_due(names text[], after_ids bigint[], due_froms float8[])
+returns setof text language plpgsql as $$
 begin
   return query
-  select b.name from unnest(names, after_ids) b (name, after_id)
+  select b.name from unnest(names, after_ids, due_froms) b (name, after_id, due_from)
   where b.after_id > (select s.last_value from postbox.outbox_id_seq s) or coalesce(
     (select true from postbox.outbox o
      where o.outbox between b.name and b.name and o.state = 'ready' and o.id > b.after_id
      order by o.outbox, o.id limit 1),
     (select true from postbox.outbox o
-     where o.outbox = b.name and o.state = 'waiting' and o.due_at <= now() order by o.due_at limit 1));
+     where o.outbox = b.name and o.state = 'waiting' and o.due_at between to_timestamp(b.due_from) and now()
+     order by o.due_at limit 1));
 end $$;
 
 -- Gives each of these keys a head, if all its rows are held.
 create function postbox.promote_outgoing(box text, lanes text[]) returns void language plpgsql as $$
 begin
-  update postbox.outbox o set state = 'waiting'
+  update postbox.outbox o set state = 'waiting', due_at = clock_timestamp()
   where o.id = any (array(
     select (select case when f.state = 'held' then f.id end from postbox.outbox f
             where f.outbox = box and f.lane = l.lane order by f.state = 'held', f.id limit 1)
@@ -82,9 +86,9 @@ end $$;
 -- ready ones. A ready row whose key has rows set aside is set aside too.
 --
 -- The last row returned has no id. Its `scanned_to` is null if every ready row was seen, and otherwise the last id
--- that was; its `attempts` is 1 if another call would find more.
+-- that was; its `attempts` is 1 if another call would find more; its `created` is the earliest due_at that has come.
 create function postbox.fetch_outgoing(
-  box text, after_id bigint, known bigint[], max_rows int, max_bytes bigint, max_per_key int)
+  box text, after_id bigint, due_from float8, known bigint[], max_rows int, max_bytes bigint, max_per_key int)
 returns table (
   id bigint, scanned_to bigint, attempts int, follower boolean, payload text, payload_bytes bytea, message_id text,
   ordering_key text, tenant text, message_type text, routing_key text, headers text, content_type text,
@@ -93,6 +97,10 @@ language plpgsql as $$
 declare
   any_lane boolean := (select true from postbox.outbox o where o.outbox = box and o.lane is not null
                        order by o.outbox desc, o.lane desc limit 1) is not null;
+  earliest timestamptz := (
+    select o.due_at from postbox.outbox o
+    where o.outbox = box and o.state = 'waiting' and o.due_at between to_timestamp(due_from) and statement_timestamp()
+    order by o.due_at limit 1);
   due      record;
   ready    record;
 begin
@@ -107,7 +115,7 @@ begin
         select o.id, o.lane, coalesce(octet_length(o.payload), octet_length(o.payload_bytes))
                              + coalesce(pg_column_size(o.headers), 0) as bytes
         from postbox.outbox o
-        where o.outbox = box and o.state = 'waiting' and o.due_at <= statement_timestamp()
+        where o.outbox = box and o.state = 'waiting' and o.due_at between earliest and statement_timestamp()
           and o.id not in (select unnest(known))
         order by o.due_at offset 0) head,
       lateral (
@@ -160,5 +168,6 @@ begin
 
   scanned_to := ready.scanned_to;
   attempts := (due.more or ready.scanned_to is not null)::int;
+  created := date_part('epoch', earliest);
   return next;
 end $$;

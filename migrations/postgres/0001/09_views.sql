@@ -83,7 +83,11 @@ union all
 select 'outbox', b.name, b.paused, r.count + a.count - a.dead, a.waiting, a.dead, 0,
        (select count(*) from postbox.outbox o
         where o.outbox = b.name and o.state in ('waiting', 'dead') and o.lane is not null and o.attempts > 0),
-       date_part('epoch', now() - least(case when a.first <= now() then a.first end, (
+       date_part('epoch', now() - least((
+         select min(w.since) from (
+           select case when o.attempts = 0 and o.lane is not null then o.created_at else o.due_at end as since
+           from postbox.outbox o where o.outbox = b.name and o.state = 'waiting' and o.due_at between a.first and now()
+           order by o.due_at limit 100) w), (
          select o.created_at from postbox.outbox o where o.outbox between b.name and b.name and o.state = 'ready'
          order by o.outbox, o.id limit 1))),
        false, t.published, (select a.host from active a where a.name = 'relay ' || b.name),

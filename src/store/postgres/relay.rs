@@ -1,7 +1,7 @@
 //! Reading and settling an outbox.
 //!
-//! Ids do not commit in order, so rows are selected by state. A bookmark only skips ids at which no row can appear any
-//! more, which keeps a read cheap when the front of the index is millions of deleted rows.
+//! Ids do not commit in order, so rows are selected by state. A bookmark only skips ids and due times at which no row
+//! can appear any more, which keeps a read cheap when the front of an index is millions of deleted rows.
 
 use super::pool::{Pool, Transaction, array, literal, only, query};
 use crate::{
@@ -20,16 +20,25 @@ use std::{
 const LOOK_AT_WRITERS_EVERY: Duration = Duration::from_millis(100);
 /// In case someone has changed rows by hand.
 const START_OVER_EVERY: Duration = Duration::from_secs(60);
+/// A float does not hold a time exactly.
+const ROUNDING_SECONDS: f64 = 0.001;
 
-/// The id up to which all rows have committed or never will. Outboxes share it, as they share their table.
+/// An id, and a time in Unix seconds.
+#[derive(Default, Clone, Copy)]
+struct Point {
+    id: i64,
+    at: f64,
+}
+
+/// The point up to which all rows have committed or never will. Outboxes share it, as they share their table.
 #[derive(Default)]
 pub struct Horizon {
     connections_made: u64,
     /// Changes whenever earlier bookmarks stop being valid.
     epoch: u64,
-    safe_id: i64,
+    safe: Point,
     /// Safe once these transactions have ended.
-    candidate: Option<(i64, Vec<String>)>,
+    candidate: Option<(Point, Vec<String>)>,
     looked: Option<Instant>,
 }
 
@@ -39,18 +48,20 @@ impl Horizon {
     }
 
     /// Observations do not overlap, or an older one could seem to show that a newer one's writers have ended.
-    fn observe(&mut self, last_id: i64, writers: Option<Vec<String>>) {
-        if last_id < self.safe_id {
+    fn observe(&mut self, last: Point, writers: Option<Vec<String>>) {
+        // After a restore, or when the clock has been set back.
+        if last.id < self.safe.id || last.at < self.safe.at {
             self.start_over(self.connections_made);
         }
         let Some(writers) = writers else { return };
-        if let Some((id, _)) = self.candidate.take_if(|(_, awaited)| !awaited.iter().any(|one| writers.contains(one))) {
-            self.safe_id = id.min(last_id);
+        if let Some((old, _)) = self.candidate.take_if(|(_, awaited)| !awaited.iter().any(|one| writers.contains(one)))
+        {
+            self.safe = Point { id: old.id.min(last.id), at: old.at.min(last.at) };
         }
         if writers.is_empty() {
-            self.safe_id = last_id;
+            self.safe = last;
         } else {
-            self.candidate.get_or_insert((last_id, writers));
+            self.candidate.get_or_insert((last, writers));
         }
     }
 }
@@ -65,9 +76,11 @@ impl Relays {
     pub async fn due(&self, pool: &Pool, outboxes: &[(String, Bookmark)]) -> Result<Vec<String>> {
         let epoch = self.horizon(pool).epoch;
         let names = array(outboxes.iter().map(|(name, _)| name), "text");
-        let after =
-            array(outboxes.iter().map(|(_, mark)| if mark.epoch == epoch { mark.after_id } else { 0 }), "bigint");
-        let rows = pool.script(USUAL_LIMIT, &format!("select postbox.outboxes_due({names}, {after})")).await?;
+        let marks = outboxes.iter().map(|(_, mark)| if mark.epoch == epoch { *mark } else { Bookmark::default() });
+        let after = array(marks.clone().map(|mark| mark.after_id), "bigint");
+        let due_from = array(marks.map(|mark| mark.due_from), "float8");
+        let rows =
+            pool.script(USUAL_LIMIT, &format!("select postbox.outboxes_due({names}, {after}, {due_from})")).await?;
         rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
@@ -92,23 +105,24 @@ impl Relays {
             let before = pool.epoch();
             let (mut transaction, rows) = pool.begin(USUAL_LIMIT, &first).await?;
             // Taken before the read: the rows that it vouches for are then visible to it.
-            let (epoch, safe_id) = {
+            let (epoch, safe) = {
                 let mut horizon = self.horizon(pool);
                 if observer.is_some() && before == pool.epoch() {
-                    horizon.observe(only(&rows)?.try_get(0)?, only(&rows)?.try_get(1)?);
+                    let row = only(&rows)?;
+                    horizon.observe(Point { id: row.try_get(0)?, at: row.try_get(1)? }, row.try_get(2)?);
                     horizon.looked = Some(Instant::now());
                 }
-                (horizon.epoch, horizon.safe_id)
+                (horizon.epoch, horizon.safe)
             };
             drop(observer);
             let mut bookmark = step.bookmark;
             if bookmark.epoch != epoch || bookmark.since.is_none_or(|since| since.elapsed() > START_OVER_EVERY) {
-                bookmark = Bookmark { after_id: 0, epoch, since: Some(Instant::now()) };
+                bookmark = Bookmark { epoch, since: Some(Instant::now()), ..Bookmark::default() };
             }
             settle(&mut transaction, step).await?;
             let fetched = match step.max_rows {
                 0 => Fetched { rows: Vec::new(), more: true, bookmark },
-                _ => fetch(&mut transaction, step, bookmark, safe_id).await?,
+                _ => fetch(&mut transaction, step, bookmark, safe).await?,
             };
             if !step.settlement.confirmed.is_empty() {
                 failpoint::reach("before_delete").await;
@@ -143,10 +157,11 @@ async fn fetch(
     transaction: &mut Transaction<'_>,
     step: &RelayStep,
     mut bookmark: Bookmark,
-    safe_id: i64,
+    safe: Point,
 ) -> Result<Fetched> {
-    let mut found = (query("select * from postbox.fetch_outgoing($1, $2, $3, $4, $5, $6)").bind(&step.outbox))
+    let mut found = (query("select * from postbox.fetch_outgoing($1, $2, $3, $4, $5, $6, $7)").bind(&step.outbox))
         .bind(bookmark.after_id)
+        .bind(bookmark.due_from)
         .bind(&step.known)
         .bind(step.max_rows as i32)
         .bind(step.max_bytes as i64)
@@ -162,7 +177,9 @@ async fn fetch(
     }
     let summary = only(&summary)?;
     let (scanned_to, more) = (summary.try_get::<Option<i64>, _>(1)?, summary.try_get::<i32, _>(2)? == 1);
-    bookmark.after_id = bookmark.after_id.max(scanned_to.map_or(safe_id, |id| id.min(safe_id)));
+    bookmark.after_id = bookmark.after_id.max(scanned_to.map_or(safe.id, |id| id.min(safe.id)));
+    bookmark.due_from =
+        summary.try_get::<Option<f64>, _>(14)?.map_or(safe.at, |first| first.min(safe.at)) - ROUNDING_SECONDS;
     // A key's head goes before its followers even if one of them, having committed late, has a lower id.
     rows.sort_by_key(|(follower, _)| *follower);
     Ok(Fetched { rows: rows.into_iter().map(|(_, row)| row).collect(), more, bookmark })

@@ -31,6 +31,8 @@ async fn a_send_that_took_an_early_id_and_commits_late_is_published() {
     let _sidecar = world.start_outbox("").await;
     let late = world.connect().await;
     late.run(&format!("begin; {}", late.sending(json!({"message_id": "late", "ordering_key": "k"})))).await;
+    let past = world.db.engine.pick("2020-01-01T00:00:00Z", "2020-01-01T00:00:00", "");
+    late.send(json!({"message_id": "overdue", "deliver_at": past})).await;
     // Enough rounds for the relay to move its bookmark, if it wrongly could.
     for n in 0..15 {
         world.db.fill(n..n + 1, "null", "null").await;
@@ -38,7 +40,9 @@ async fn a_send_that_took_an_early_id_and_commits_late_is_published() {
         world.db.until(EMPTY).await;
     }
     late.run(&format!("commit; {}", late.sending(json!({"message_id": "after", "ordering_key": "k"})))).await;
-    assert_eq!(world.amqp.receive_ids(&world.queue, 2).await, ["late", "after"]);
+    let mut ids = world.amqp.receive_ids(&world.queue, 3).await;
+    ids.retain(|id| id != "overdue");
+    assert_eq!(ids, ["late", "after"]);
     world.db.until(EMPTY).await;
     assert_eq!(world.amqp.left_in(&world.queue).await, 0);
 }
