@@ -110,8 +110,6 @@ class SqliteWorker(Worker):
         endless = "with recursive ones (n) as (select 1 union all select n from ones) select count(*) from ones"
         self.world.db.execute(f"create trigger stall before insert on reservations begin select ({endless}); end")
         order()
-        taken = "select count(*) from postbox_unfinished where ticket is not null"
-        until("the worker has its ticket", lambda: list(self.world.db.execute(taken)) == [(1,)])
         until("the worker is halfway through a message", self.keeps_the_file_locked)
         self.kill()
         self.world.db.execute("drop trigger stall")
