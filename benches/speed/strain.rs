@@ -207,8 +207,7 @@ pub async fn distance(load: Load) {
                 "accepted" => drop(baselines::publish_only(&world, load).await),
                 _ => load.fill_outbox(&world.db, "null", "null").await,
             }
-            let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
-            [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
+            let proxies = [world.proxy_database().await, world.proxy_broker().await];
             world.configure(&sections);
             if name == names[1] {
                 proxies.iter().for_each(|proxy| proxy.set(Flow::Delayed(Duration::from_millis(2))));

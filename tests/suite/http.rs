@@ -7,8 +7,7 @@ use rustix::process::Signal;
 async fn with_both_dependencies_down_it_is_live_and_ready_says_why_and_logs_little() {
     const AWAY: &str = "cannot use the database at 127.0.0.1";
     let mut world = World::new().await;
-    let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
-    [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
+    let proxies = [world.proxy_database().await, world.proxy_broker().await];
     proxies.iter().for_each(|proxy| proxy.set(Flow::Cut));
     world.configure(&(inbox("") + &outbox("") + "[http]\nstalled_after = '20s'"));
     let sidecar = world.launch(&[]).await;

@@ -16,6 +16,7 @@ mod only;
 mod ordering;
 mod outages;
 mod outbox;
+mod producers;
 mod retention;
 mod schema;
 mod send;

@@ -190,8 +190,7 @@ async fn a_batch_is_refused_once_another_sidecar_has_the_lease() {
 #[tokio::test]
 async fn an_ordered_inbox_that_stays_full_does_not_use_up_deliveries() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    world.amqp_url = proxy.url.clone();
+    let proxy = world.proxy_broker().await;
     proxy.set(Flow::Narrow);
     world.amqp.declare(&world.queue, &[("x-queue-type", "quorum"), ("x-delivery-limit", "1")]).await;
     world.publish((0..400).map(|n| Message { body: vec![b'x'; 30_000], ..keyed(n, n) })).await;

@@ -6,8 +6,7 @@ use rustix::process::Signal;
 #[tokio::test]
 async fn a_long_database_outage_with_many_restarts_uses_up_no_deliveries() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.database_url).await;
-    world.database_url = proxy.url.clone();
+    let proxy = world.proxy_database().await;
     // Two more hand-backs than the one that an outage may cost would drop them.
     world.amqp.declare(&world.queue, &[("x-queue-type", "quorum"), ("x-delivery-limit", "2")]).await;
     let sidecar = world.start_inbox("").await;
@@ -28,8 +27,7 @@ async fn a_long_database_outage_with_many_restarts_uses_up_no_deliveries() {
 #[tokio::test]
 async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
     let mut world = World::new().await;
-    let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
-    [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
+    let proxies = [world.proxy_database().await, world.proxy_broker().await];
     proxies.iter().for_each(|proxy| proxy.set(Flow::Delayed(std::time::Duration::from_millis(2))));
     let sidecar =
         world.start(&(inbox("ordering_key = 'header:ordering_key'") + &outbox("retry.max_attempts = 1"))).await;
@@ -52,8 +50,7 @@ async fn work_resumes_after_a_silent_black_hole_on_both_paths() {
 async fn a_broker_crash_is_survived_in_both_directions() {
     let broker = Server::new("rabbitmq").start_with("").await;
     let mut world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    world.amqp_url = proxy.url.clone();
+    let proxy = world.proxy_broker().await;
     let sidecar = world.start(&(inbox("") + &outbox("retry.max_attempts = 5"))).await;
     // A quorum queue that is only a moment old does not always come back from a crash.
     broker.run("stop", &[]).await;
@@ -82,8 +79,7 @@ async fn memory_is_bounded_by_bytes_with_two_gigabytes_waiting() {
 
 async fn pass_large_bodies_through_outages(count: usize) {
     let mut world = World::new().await;
-    let proxies = [Proxy::to(&world.database_url).await, Proxy::to(&world.amqp_url).await];
-    [world.database_url, world.amqp_url] = [0, 1].map(|n| proxies[n].url.clone());
+    let proxies = [world.proxy_database().await, world.proxy_broker().await];
     world.amqp.declare(&world.queue, &[]).await;
     let sidecar = world.start(&(inbox("") + &outbox(""))).await;
     world.publish((0..100).map(|n| message(format!("small {n}"), "{}"))).await;
@@ -136,8 +132,7 @@ async fn an_outage_that_outlasts_the_ack_timeout_loses_nothing_under_the_default
     std::fs::write(broker.dir.join("advanced.config"), "[{rabbit, [{channel_tick_interval, 100}]}].").unwrap();
     let broker = broker.start_with("consumer_timeout = 500").await;
     let mut world = World::on(&setting("POSTBOX_TEST_DATABASE_URL"), &broker.url).await;
-    let proxy = Proxy::to(&world.database_url).await;
-    world.database_url = proxy.url.clone();
+    let proxy = world.proxy_database().await;
     world.amqp.declare(&world.queue, &[("x-queue-type", "quorum")]).await;
     let sidecar = world.start_inbox("").await;
     proxy.set(Flow::Cut);

@@ -1,4 +1,4 @@
-//! Known ways in which brokers, databases, producers and other inboxes and outboxes go wrong.
+//! Known ways in which brokers, databases and other inboxes and outboxes go wrong.
 
 use crate::{
     intake::numbered,
@@ -34,8 +34,7 @@ async fn a_declared_queue_keeps_a_message_through_many_redeliveries() {
 /// Ten messages that a sidecar has in hand and cannot store. The batch that it keeps trying is the first alone.
 async fn in_a_database_outage() -> (World, Proxy, Sidecar) {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.database_url).await;
-    world.database_url = proxy.url.clone();
+    let proxy = world.proxy_database().await;
     let sidecar = world.start_inbox("").await;
     proxy.set(Flow::Cut);
     world.publish(numbered(0..1)).await;
@@ -104,8 +103,7 @@ async fn the_next_consumer_of_an_ordered_queue_first_gets_what_a_stopping_sideca
 #[tokio::test]
 async fn after_a_reconnect_a_lost_ack_is_made_up_for_and_the_prefetch_still_holds() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    world.amqp_url = proxy.url.clone();
+    let proxy = world.proxy_broker().await;
     let (sidecar, blocker) = (world.start_inbox("prefetch = 5").await, world.connect().await);
     blocker.block_intake().await;
     world.publish(numbered(0..1)).await;
@@ -294,229 +292,4 @@ async fn replicas_prune_without_getting_in_each_others_way() {
     assert!(replicas.iter().all(|replica| !replica.log().to_lowercase().contains("deadlock")));
     let backlogs = async || join_all(replicas.iter().map(|replica| replica.metric(&["inbox_pending_messages"]))).await;
     until("one of them does the upkeep", async || backlogs().await.iter().flatten().count() == 1).await;
-}
-
-/// The recipes of docs/producers.md, with messages that are shaped like a producer's but do not come from it.
-mod shaped_like {
-    use super::*;
-
-    const ID: &str = "0b9f0c1e-6a52-4d0e-9d57-3f1c2a7e8b44";
-    const OTHER_ID: &str = "7d3e5a90-12bc-4f6d-8e21-c4b5a6978f00";
-
-    /// `shape` makes a message from an id, a payload and a time of sending. `labels` are the expected type, tenant and
-    /// source.
-    async fn check(heading: &str, labels: [Option<&str>; 3], shape: impl Fn(&str, Value, &str) -> Message) {
-        let section = include_str!("../../docs/producers.md").split_once(&format!("\n## {heading}\n")).unwrap().1;
-        let recipe = section.split("```").nth(1).unwrap().split_once("]\n").unwrap().1;
-        let world = World::new().await;
-        let sidecar = world.start_inbox(recipe).await;
-        let sent = [(ID, 7, "09:00"), (ID, 7, "09:05"), (OTHER_ID, 7, "09:05"), (ID, 9, "09:10")];
-        world.publish(sent.map(|(id, units, time)| shape(id, json!({"units": units}), time))).await;
-        sidecar.until_metric(&["quarantined_total", "conflict"], 1).await;
-        assert_eq!(sidecar.metric(&["duplicate"]).await, Some(1.0));
-        assert_eq!(world.db.stored::<String>().await, [ID, OTHER_ID]);
-        let row = world.db.claim().await.row;
-        let found = ["message_type", "tenant", "source"].map(|name| row.named::<Option<String>>(name));
-        assert_eq!(found.each_ref().map(Option::as_deref), labels);
-    }
-
-    fn typed(id: &str, data: &Value, kind: &str) -> Message {
-        message(id, data.to_string()).with(|properties| properties.with_type(kind.into()))
-    }
-
-    #[tokio::test]
-    async fn cloudevents_in_the_amqp_bindings_spellings() {
-        for prefix in ["cloudEvents_", "cloudEvents:"] {
-            check("CloudEvents, binary", [Some("reserved"), None, Some("/eu")], |id, data, time| {
-                let attributes = [("id", id), ("source", "/eu"), ("type", "reserved"), ("time", time)];
-                let add = |sent: Message, (name, value)| sent.header(&format!("{prefix}{name}"), value);
-                attributes.into_iter().fold(message("", data.to_string()), add)
-            })
-            .await;
-        }
-    }
-
-    #[tokio::test]
-    async fn nestjs() {
-        check("NestJS", [Some("reserved"), None, None], |id, mut data, _| {
-            data["eventId"] = id.into();
-            message("", json!({"pattern": "reserved", "data": data}).to_string())
-        })
-        .await;
-    }
-
-    #[tokio::test]
-    async fn spring_amqp() {
-        check("Spring AMQP", [Some("shop.Reserved"), None, None], |id, data, _| {
-            let sent = message(id, data.to_string()).header("__TypeId__", "shop.Reserved");
-            sent.with(|properties| properties.with_content_encoding("UTF-8".into()))
-        })
-        .await;
-    }
-
-    #[tokio::test]
-    async fn masstransit() {
-        const KIND: &str = "urn:message:Shop:Reserved";
-        check("MassTransit", [Some(KIND), None, None], |id, data, time| {
-            let envelope = json!({"messageId": id, "messageType": [KIND], "message": data, "sentTime": time});
-            // The later copies have the id only in the envelope.
-            message(if time == "09:00" { id } else { "" }, format!("{envelope:#}"))
-        })
-        .await;
-    }
-
-    #[tokio::test]
-    async fn nservicebus() {
-        check("NServiceBus", [Some("Shop.Reserved"), None, None], |id, data, time| {
-            typed(id, &data, "Shop.Reserved").header("NServiceBus.TimeSent", time)
-        })
-        .await;
-    }
-
-    #[tokio::test]
-    async fn wolverine() {
-        check("Wolverine", [Some("Shop.Reserved"), Some("acme"), None], |id, data, time| {
-            typed(id, &data, "Shop.Reserved").header("tenant-id", "acme").header("sent-at", time)
-        })
-        .await;
-    }
-
-    #[tokio::test]
-    async fn cap() {
-        check("CAP", [Some("shop.reserved"), None, None], |id, data, time| {
-            // The later copies have the id only in the header.
-            let sent = message(if time == "09:00" { id } else { "" }, data.to_string());
-            sent.header("cap-msg-id", id).header("cap-msg-name", "shop.reserved").header("cap-senttime", time)
-        })
-        .await;
-    }
-
-    #[tokio::test]
-    async fn watermill() {
-        check("Watermill", [None; 3], |id, data, _| {
-            message("", data.to_string()).header("_watermill_message_uuid", id)
-        })
-        .await;
-    }
-
-    #[tokio::test]
-    async fn debezium() {
-        check("Debezium outbox", [None; 3], |id, data, _| message("", data.to_string()).header("id", id)).await;
-    }
-}
-
-/// `scripts/test` picks from these as it does from the top-level `only`.
-mod only {
-    mod sqlite {
-        use super::super::*;
-
-        #[tokio::test]
-        async fn its_own_commits_are_fully_synchronous() {
-            let world = World::new().await;
-            world.start_inbox("").await.stop().await;
-            let note = "create table seen (level);
-                        create trigger note after insert on postbox.messages
-                        begin insert into seen select * from pragma_synchronous; end";
-            world.db.run(note).await;
-            let _sidecar = world.replica().await;
-            world.publish(numbered(0..1)).await;
-            world.until_stored(1).await;
-            assert_eq!(world.db.column::<i32>("select level from seen").await, [2], "2 is FULL");
-        }
-    }
-
-    mod postgres {
-        use super::super::*;
-
-        #[tokio::test]
-        async fn an_applications_transaction_notifies_nobody_and_so_can_commit_in_two_phases() {
-            let database = Server::database().start_with("max_prepared_transactions = 1").await;
-            let world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
-            let _sidecar = world.start(&(inbox(ORDERED) + &outbox(""))).await;
-            world.publish([keyed("1", "a"), keyed("2", "a")]).await;
-            world.until_stored(2).await;
-            let claim = world.db.claim().await;
-            world.db.send(json!({"message_id": "3", "headers": {"key": "a"}})).await;
-            world.db.run(&format!("{}; prepare transaction 'both'", world.db.completing(&[claim.id]))).await;
-            world.db.run("commit prepared 'both'").await;
-            assert_eq!([world.db.handle().await.message_id, world.db.handle().await.message_id], ["2", "3"]);
-        }
-
-        #[tokio::test]
-        async fn a_node_that_turns_read_only_under_open_connections_is_left_for_the_next() {
-            let demoted = Server::database().start_with("").await;
-            let world = World::new().await;
-            world.start_inbox("").await.stop().await;
-            let urls = format!("[database]\nurl = ['{}', '{}']\n", demoted.url, world.database_url);
-            let (_sidecar, first) = (world.start(&(urls + &inbox(""))).await, Db::connect(&demoted.url).await);
-            world.publish(numbered(0..1)).await;
-            first.until("exists (select from postbox.messages)").await;
-            first.run("alter system set default_transaction_read_only = on").await;
-            first.run("select pg_reload_conf()").await;
-            first.until("current_setting('default_transaction_read_only')::boolean").await;
-            // Each session takes the setting up in its own time.
-            until("one is stored on the next node", async || {
-                world.publish([message(uuid::Uuid::new_v4(), "{}")]).await;
-                world.db.count("postbox.messages").await > 0
-            })
-            .await;
-        }
-
-        #[tokio::test]
-        async fn a_claim_does_not_read_the_backlog() {
-            let world = World::new().await;
-            let _sidecar = world.start_inbox("").await;
-            world.publish(numbered(0..20_000)).await;
-            world.until_stored(20_000).await;
-            for statistics in ["select", "analyze"] {
-                world.db.run(statistics).await;
-                let worker = world.connect().await;
-                let claim = worker.claim().await;
-                worker.run(&worker.completing(&[claim.id])).await;
-                let read = "select sum(seq_tup_read + idx_tup_fetch) from pg_stat_xact_user_tables";
-                let read: i64 = worker.value(read).await;
-                assert!((1..1000).contains(&read), "{read} rows after `{statistics}`");
-                worker.run("commit").await;
-            }
-        }
-
-        #[tokio::test]
-        async fn under_an_old_snapshot_the_relay_does_not_read_all_the_scheduled_rows_that_it_has_deleted() {
-            const HISTORY: usize = 10_000;
-            let world = World::new().await;
-            let (sidecar, snapshot) = (world.start_outbox("").await, world.connect().await);
-            snapshot.run("begin isolation level repeatable read; select count(*) from postbox.outbox").await;
-            world.db.fill_with(0..HISTORY, "payload, deliver_at", "'{}', now()").await;
-            sidecar.until_metric(&["published"], HISTORY).await;
-            for n in 1..=200 {
-                world.db.fill_with(0..1, "payload, deliver_at", "'{}', now()").await;
-                sidecar.until_metric(&["published"], HISTORY + n).await;
-            }
-            sidecar.stop().await;
-            drop(snapshot);
-            world.db.until("(select count(*) = 1 from pg_stat_activity where datname = current_database())").await;
-            let read = "select idx_tup_read from pg_stat_user_indexes where indexrelname = 'outbox_aside'";
-            let read: usize = world.db.value(read).await;
-            assert!((HISTORY..200 * HISTORY).contains(&read), "{read} entries");
-        }
-
-        #[tokio::test]
-        async fn the_relay_does_not_read_the_backlog_at_each_fetch() {
-            const BACKLOG: usize = 30_000;
-            let world = World::new().await;
-            world.start_outbox("").await.stop().await;
-            world.db.fill_with(0..BACKLOG, "payload, deliver_at", "'{}', now() + interval '1 day'").await;
-            let sidecar = world.replica().await;
-            for n in 1..=100 {
-                world.db.send(json!({})).await;
-                sidecar.until_metric(&["published"], n).await;
-            }
-            // A session reports what it has read when it ends.
-            sidecar.stop().await;
-            world.db.until("(select count(*) = 1 from pg_stat_activity where datname = current_database())").await;
-            let read = "select seq_tup_read + idx_tup_fetch from pg_stat_user_tables where relname = 'outbox'";
-            let read: usize = world.db.value(read).await;
-            assert!((100..25 * BACKLOG).contains(&read), "{read} rows for 100 fetches");
-        }
-    }
 }

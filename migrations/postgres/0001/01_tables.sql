@@ -257,6 +257,17 @@ create table postbox.audit (
 );
 create index audit_message_id on postbox.audit (message_id) where message_id is not null;
 
+-- No plan depends on these columns. ANALYZE would spend most of its time on them, and keep samples of messages in
+-- pg_stats after the messages are gone.
+alter table postbox.messages alter payload set statistics 0, alter body set statistics 0,
+  alter headers set statistics 0, alter properties set statistics 0, alter fingerprint set statistics 0;
+alter table postbox.quarantine alter payload set statistics 0, alter headers set statistics 0,
+  alter properties set statistics 0, alter raw_properties set statistics 0, alter detail set statistics 0;
+alter table postbox.outbox alter payload set statistics 0, alter payload_bytes set statistics 0,
+  alter headers set statistics 0;
+alter table postbox.outcomes alter ids set statistics 0;
+alter table postbox.finished alter ids set statistics 0, alter times set statistics 0;
+
 -- lz4 compresses large bodies several times faster than the default.
 do $$
 begin

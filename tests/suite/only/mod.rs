@@ -2,5 +2,6 @@
 
 mod mysql;
 mod postgres;
+mod postgres_reads;
 mod servers;
 mod sqlite;

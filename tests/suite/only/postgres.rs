@@ -8,6 +8,7 @@ use crate::{
     support::*,
 };
 use rustix::process::Signal;
+use serde_json::json;
 use sqlx::postgres::PgListener;
 use std::{
     process::{Command, Stdio},
@@ -372,4 +373,58 @@ async fn a_standby_keeps_one_connection_and_opens_others_when_it_takes_over() {
     active.stop().await;
     world.publish([keyed(1, "a")]).await;
     world.until_stored(1).await;
+}
+
+#[tokio::test]
+async fn an_applications_transaction_notifies_nobody_and_so_can_commit_in_two_phases() {
+    let database = Server::database().start_with("max_prepared_transactions = 1").await;
+    let world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
+    let _sidecar = world.start(&(inbox(ORDERED) + &outbox(""))).await;
+    world.publish([keyed("1", "a"), keyed("2", "a")]).await;
+    world.until_stored(2).await;
+    let claim = world.db.claim().await;
+    world.db.send(json!({"message_id": "3", "headers": {"key": "a"}})).await;
+    world.db.run(&format!("{}; prepare transaction 'both'", world.db.completing(&[claim.id]))).await;
+    world.db.run("commit prepared 'both'").await;
+    assert_eq!([world.db.handle().await.message_id, world.db.handle().await.message_id], ["2", "3"]);
+}
+
+#[tokio::test]
+async fn a_node_that_turns_read_only_under_open_connections_is_left_for_the_next() {
+    let demoted = Server::database().start_with("").await;
+    let world = World::new().await;
+    world.start_inbox("").await.stop().await;
+    let urls = format!("[database]\nurl = ['{}', '{}']\n", demoted.url, world.database_url);
+    let (_sidecar, first) = (world.start(&(urls + &inbox(""))).await, Db::connect(&demoted.url).await);
+    world.publish(numbered(0..1)).await;
+    first.until("exists (select from postbox.messages)").await;
+    first.run("alter system set default_transaction_read_only = on").await;
+    first.run("select pg_reload_conf()").await;
+    first.until("current_setting('default_transaction_read_only')::boolean").await;
+    // Each session takes the setting up in its own time.
+    until("one is stored on the next node", async || {
+        world.publish([message(uuid::Uuid::new_v4(), "{}")]).await;
+        world.db.count("postbox.messages").await > 0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_planners_statistics_keep_no_samples_of_bodies_or_headers() {
+    let world = World::new().await;
+    let sidecar = world.start(&(inbox("") + &outbox(""))).await;
+    let private = |id: &str, n| message(id, format!("\"private {n}\"")).header("note", "private");
+    world.publish((0..10).flat_map(|n| [private(&format!("event {n}"), n), private("", n)])).await;
+    world.until_stored(10).await;
+    world.db.until("(select count(*) = 10 from postbox.quarantine)").await;
+    sidecar.stop().await;
+    world.db.fill_with(0..10, "payload, headers", r#"'"private"', '{"note": "private"}'"#).await;
+    world.db.run("analyze").await;
+    let columns_with = async |text: &str| {
+        let (samples, hex) = ("concat(most_common_vals, histogram_bounds)", hex::encode(text));
+        let found = format!("from pg_stats where schemaname = 'postbox' and {samples} ~ '{text}|{hex}'");
+        world.db.column::<String>(&format!("select tablename || '.' || attname {found}")).await
+    };
+    assert!(columns_with("event").await.contains(&"messages.message_id".into()));
+    assert_eq!(columns_with("private").await, [""; 0]);
 }

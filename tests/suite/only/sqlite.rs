@@ -174,3 +174,17 @@ async fn numbers_may_be_bound_as_text_and_an_early_analyze_is_undone() {
     let _sidecar = world.replica().await;
     assert_eq!(world.db.column::<String>("select tbl from sqlite_stat1").await, ["stock"]);
 }
+
+#[tokio::test]
+async fn its_own_commits_are_fully_synchronous() {
+    let world = World::new().await;
+    world.start_inbox("").await.stop().await;
+    let note = "create table seen (level);
+                create trigger note after insert on postbox.messages
+                begin insert into seen select * from pragma_synchronous; end";
+    world.db.run(note).await;
+    let _sidecar = world.replica().await;
+    world.publish(numbered(0..1)).await;
+    world.until_stored(1).await;
+    assert_eq!(world.db.column::<i32>("select level from seen").await, [2], "2 is FULL");
+}

@@ -92,6 +92,15 @@ impl World {
         Db::connect(&self.db.url).await
     }
 
+    /// The next config reaches the database through this.
+    pub async fn proxy_database(&mut self) -> Proxy {
+        reroute(&mut self.database_url).await
+    }
+
+    pub async fn proxy_broker(&mut self) -> Proxy {
+        reroute(&mut self.amqp_url).await
+    }
+
     pub fn config_path(&self) -> PathBuf {
         self.dir.join("postbox.toml")
     }
@@ -171,6 +180,12 @@ impl World {
         assert_eq!(ran.code, 0, "postbox {arguments:?}: {}{}", ran.stdout, ran.stderr);
         ran.lines()
     }
+}
+
+async fn reroute(url: &mut String) -> Proxy {
+    let proxy = Proxy::to(url).await;
+    url.clone_from(&proxy.url);
+    proxy
 }
 
 pub fn inbox(settings: &str) -> String {

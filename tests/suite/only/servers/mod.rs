@@ -64,8 +64,7 @@ async fn a_claimed_message_is_not_discarded() {
 #[tokio::test]
 async fn a_commit_whose_answer_is_lost_is_repeated_harmlessly() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.database_url).await;
-    world.database_url = proxy.url.clone();
+    let proxy = world.proxy_database().await;
     let sidecar = world.start_inbox("").await;
     sidecar.until_metric(&["inbox_pending_messages"], 0).await;
     proxy.lose_next_commit_answer();
