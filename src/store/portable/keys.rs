@@ -22,10 +22,15 @@ impl Session<'_> {
     /// `lanes` selects a column `lane`. Returns whether a message has become ready.
     pub async fn promote(&mut self, lock: &IntakeLock, lanes: &str) -> Result<bool> {
         let inbox = lock.inbox;
+        // The search stays in the index, because InnoDB reads ahead and would fetch each of those rows. Without
+        // `distinct`, it would be merged into the join, and run twice.
         let heads = self.ids(sql!(
-            "select (select case when h.state = 'held' then h.id end from postbox_unfinished h [index postbox_lanes]
-                     where h.inbox_id = {inbox} and h.lane = l.lane order by [constant h.lane] h.turn limit 1)
-             from ({lanes}) l"
+            "select u.id from (
+               select distinct (select h.id from postbox_unfinished h [index postbox_lanes]
+                                where h.inbox_id = {inbox} and h.lane = l.lane
+                                order by [constant h.lane] h.turn limit 1) as id
+               from ({lanes}) l) f
+             [then join] postbox_unfinished u [index primary] on u.id = f.id where u.state = 'held'"
         ));
         let heads = heads.await?;
         // One that is locked is being promoted by a worker, and may be claimed for long.

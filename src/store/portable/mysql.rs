@@ -21,8 +21,12 @@ pub const SQL_MODE: &str = "set session sql_mode = concat('STRICT_ALL_TABLES,NO_
                             if(version() like '%MariaDB%', ',NO_AUTO_CREATE_USER', ''))";
 /// Ends a connection that a lost sidecar has left behind. A live one uses its connections more often.
 const IDLE_SECONDS: u32 = 28_800;
-/// Smaller arguments are written into the statement as hexadecimal, which saves a round trip.
+/// Up to these sizes, arguments are written into the statement as hexadecimal. That saves a round trip, and the server
+/// reads a hundred bytes faster than it prepares a parameter.
 const INLINE_BYTES: usize = 64 << 10;
+const INLINE_BYTES_PER_ARGUMENT: usize = 100;
+/// What `_binary x''` adds to an argument.
+const LITERAL_BYTES: usize = 11;
 const MIN_PACKET: usize = 4 << 20;
 /// For a row's names, and the protocol's framing.
 const PACKET_MARGIN: usize = 64 << 10;
@@ -105,8 +109,11 @@ impl Connection {
     }
 
     pub async fn send(&mut self, text: String, sql: &Sql<'_>) -> sqlx::Result<Answer> {
-        let mut results = if sql.argument_bytes() < INLINE_BYTES {
-            self.db.fetch_many(sqlx::raw_sql(AssertSqlSafe(inline(text, sql))))
+        let (bytes, count) = (sql.argument_bytes(), sql.arguments.len());
+        let inlined_bytes = text.len() + 2 * bytes + LITERAL_BYTES * count;
+        let is_small = bytes < INLINE_BYTES || bytes < INLINE_BYTES_PER_ARGUMENT * count && inlined_bytes < self.room;
+        let mut results = if is_small {
+            self.db.fetch_many(sqlx::raw_sql(AssertSqlSafe(inline(text, sql, inlined_bytes))))
         } else {
             let query = sqlx::query(AssertSqlSafe(text)).persistent(false);
             self.db.fetch_many(sql.arguments.iter().fold(query, |query, argument| query.bind(argument.bytes())))
@@ -122,11 +129,11 @@ impl Connection {
     }
 }
 
-fn inline(text: String, sql: &Sql) -> String {
+fn inline(text: String, sql: &Sql, capacity: usize) -> String {
     if sql.arguments.is_empty() {
         return text;
     }
-    let (mut pieces, mut inlined) = (text.split('?'), String::with_capacity(text.len() + 2 * sql.argument_bytes()));
+    let (mut pieces, mut inlined) = (text.split('?'), String::with_capacity(capacity));
     for (argument, piece) in sql.arguments.iter().zip(&mut pieces) {
         inlined.push_str(piece);
         match argument.bytes() {

@@ -33,6 +33,20 @@ async fn batches_respect_max_allowed_packet_and_a_larger_message_is_kept_whole()
 }
 
 #[tokio::test]
+async fn every_byte_of_a_large_batch_of_small_messages_is_stored_as_sent() {
+    let database = Server::database().start_with("max-allowed-packet=4M").await;
+    let world = World::on(&database.url, &setting("POSTBOX_TEST_AMQP_URL")).await;
+    world.start_inbox("").await.stop().await;
+    let mut rng = fastrand::Rng::with_seed(2);
+    let bodies: Vec<Vec<u8>> = (0..4000).map(|n| (0..n / 2).map(|_| rng.u8(..)).collect()).collect();
+    world.publish(bodies.iter().enumerate().map(|(n, body)| message(n, &body[..]))).await;
+    let sidecar = world.replica().await;
+    world.until_stored(bodies.len()).await;
+    assert!(world.db.column::<Vec<u8>>("select payload from postbox.messages order by id").await == bodies);
+    assert!(!sidecar.log().contains("cannot store"));
+}
+
+#[tokio::test]
 async fn open_transactions_of_the_application_and_the_sidecar_do_not_wait_for_each_other() {
     for level in ["repeatable read", "serializable"] {
         let world = World::new().await;
