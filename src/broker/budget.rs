@@ -1,4 +1,4 @@
-//! Bounds the bytes of the deliveries that are received and not yet stored. Prefetch alone bounds only their number.
+//! Bounds the bytes of the messages in one stage: deliveries that are not yet stored, or publishes not yet written.
 
 use std::sync::{
     Arc,
@@ -23,7 +23,7 @@ impl Budget {
         Arc::new(Self { limit, used: AtomicUsize::new(0), freed: Notify::new() })
     }
 
-    /// Never waits: a message is charged once it is complete, and the next one waits instead.
+    /// Never waits: one message may exceed the limit, and the next one waits instead.
     pub fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
         self.used.fetch_add(bytes, Relaxed);
         Charge { budget: self.clone(), bytes }

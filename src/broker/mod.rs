@@ -11,7 +11,7 @@ mod transport;
 pub use connection::{Connection, blocked};
 pub use consume::Subscription;
 pub use declare::QueueFacts;
-pub use publish::{Answer, Publisher};
+pub use publish::{Answer, Flight, Publisher};
 pub use tap::Delivery;
 
 use crate::{

@@ -1,6 +1,7 @@
 //! Persistent, mandatory, confirmed publishing on one channel.
 
 use super::{
+    budget::{Budget, Charge},
     connection::{ACCESS_REFUSED, Connection, PRECONDITION_FAILED, classify, reply_code},
     tap::Returns,
 };
@@ -15,10 +16,14 @@ use lapin::{
     types::{AMQPValue, FieldTable, ShortString},
 };
 use serde_json::value::RawValue;
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 /// Room in the header frame for all but the headers: five properties of 255 bytes, the tenant, the key, and framing.
 pub(super) const RESERVED_FRAME_BYTES: usize = 2048;
+
+/// lapin has a copy of each message until it has written it, and about this much besides.
+const UNWRITTEN_OVERHEAD_BYTES: usize = 2048;
+const MAX_UNWRITTEN_BYTES: usize = 1 << 20;
 
 pub enum Answer {
     /// Routed and stored.
@@ -35,11 +40,15 @@ pub enum Answer {
     Unknown(Error),
 }
 
+/// A message, its answer, and when it was sent.
+pub type Flight = (Outgoing, Answer, Instant);
+
 pub struct Publisher {
     connection: Arc<Connection>,
     channel: lapin::Channel,
     outbox: Arc<Outbox>,
     returns: Returns,
+    unwritten: Arc<Budget>,
 }
 
 impl Publisher {
@@ -48,11 +57,29 @@ impl Publisher {
         connection.call(channel.confirm_select(Default::default())).await?;
         let returns = Returns::default();
         connection.routes.lock().unwrap().publishers.insert(channel.id(), returns.clone());
-        Ok(Self { connection, channel, outbox, returns })
+        Ok(Self { connection, channel, outbox, returns, unwritten: Budget::new(MAX_UNWRITTEN_BYTES) })
+    }
+
+    /// The next message should wait for this. Room is made only as the futures of [`Self::publish`] are polled.
+    pub fn has_room(&self) -> bool {
+        self.unwritten.has_room()
+    }
+
+    pub async fn room(&self) {
+        self.unwritten.room().await;
     }
 
     /// Returns are matched by message id, so the caller keeps two messages with one id from being in flight together.
-    pub async fn publish(&self, message: &Outgoing) -> Answer {
+    pub fn publish(self: &Arc<Self>, message: Outgoing) -> impl Future<Output = Flight> + use<> {
+        let (publisher, charge) = (self.clone(), self.unwritten.charge(message.size() + UNWRITTEN_OVERHEAD_BYTES));
+        async move {
+            let sent = Instant::now();
+            let answer = publisher.answer_to(&message, charge).await;
+            (message, answer, sent)
+        }
+    }
+
+    async fn answer_to(&self, message: &Outgoing, unwritten: Charge) -> Answer {
         let (exchange, routing_key) =
             (self.outbox.exchange.as_str(), message.routing_key.as_deref().unwrap_or(&self.outbox.routing_key));
         // Boxed, so that a message that only awaits its confirm takes little memory.
@@ -60,6 +87,7 @@ impl Publisher {
             Ok(written) => written,
             Err(reason) => return Answer::Invalid(reason),
         };
+        drop(unwritten);
         match async { written?.await }.await {
             Ok(confirmation) => {
                 match (self.returns.lock().unwrap().remove(message.message_id.as_bytes()), confirmation) {

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     backoff::Backoff,
-    broker::{self, Answer, Connection, Publisher},
+    broker::{self, Answer, Connection, Flight, Publisher},
     error::{Error, Result},
     failpoint,
     health::State,
@@ -35,8 +35,6 @@ const TALLY_EVERY: Duration = Duration::from_secs(1);
 /// An idle relay still takes a step this often, in case its bookmark has missed something.
 const IDLE_STEP_EVERY: Duration = Duration::from_secs(30);
 const LOG_FAILURE_EVERY: Duration = Duration::from_secs(10);
-
-type Flight = (Outgoing, Answer, Instant);
 
 pub struct Session<'a> {
     relay: &'a Relay,
@@ -124,6 +122,7 @@ impl<'a> Session<'a> {
                 biased;
                 Some(fetched) = OptionFuture::from(self.step.as_mut().map(|(_, step)| step)) => self.end_step(fetched)?,
                 Some(flight) = self.flights.next() => self.land_all(flight).await,
+                () = self.publisher.room(), if !self.publisher.has_room() => {}
                 Some(_) = OptionFuture::from(self.watch.as_mut()) => (self.watch, self.more) = (None, true),
                 Some(()) = OptionFuture::from(wake_at.map(tokio::time::sleep_until)) => {}
                 () = context.leases.next_poll() => {}
@@ -154,14 +153,10 @@ impl<'a> Session<'a> {
 
     fn publish_sendable(&mut self) {
         while self.unanswered.is_empty()
+            && self.publisher.has_room()
             && let Some(row) = self.window.next()
         {
-            let publisher = self.publisher.clone();
-            self.flights.push(Box::pin(async move {
-                let sent = Instant::now();
-                let answer = publisher.publish(&row).await;
-                (row, answer, sent)
-            }));
+            self.flights.push(self.publisher.publish(row).boxed());
         }
     }
 

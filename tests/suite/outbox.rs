@@ -94,8 +94,7 @@ async fn a_kill_between_confirm_and_delete_repeats_the_id_and_an_inbox_applies_i
 #[tokio::test]
 async fn a_row_stays_until_the_broker_has_confirmed_it() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    world.amqp_url = proxy.url.clone();
+    let proxy = world.proxy_broker().await;
     let sidecar = world.start_outbox("").await;
     proxy.set(Flow::BlackHole);
     world.db.fill(0..10, "null", "null").await;
@@ -131,8 +130,7 @@ async fn order_holds_through_nacks_from_a_full_queue() {
 #[tokio::test]
 async fn order_holds_through_takeovers_after_a_stop_a_kill_and_a_freeze() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    world.amqp_url = proxy.url.clone();
+    let proxy = world.proxy_broker().await;
     let mut active = world.start_outbox("[shutdown]\ndrain = '0s'").await;
     for (round, signal) in [Signal::TERM, Signal::KILL, Signal::STOP].into_iter().enumerate() {
         let standby = world.replica().await;
@@ -179,10 +177,36 @@ async fn a_bad_row_holds_back_only_its_own_key_however_many_wait_behind_it() {
 }
 
 #[tokio::test]
+async fn later_rows_wait_behind_each_dead_key_whether_those_are_few_or_many() {
+    let world = World::new().await;
+    let _sidecar = world.start_outbox("").await;
+    let (mut dead, mut held) = (0, 0);
+    for keys in [2, 16, 17, 40] {
+        world.db.fill_with(dead..keys, "payload, ordering_key, headers", r#"'{}', n, '{"CC": 1}'"#).await;
+        world.db.until(&format!("(select count(*) = {keys} from postbox.outbox where state = 'dead')")).await;
+        world.db.fill(0..keys + 1, "n", "null").await;
+        world.db.until("not exists (select from postbox.outbox where state in ('ready', 'waiting'))").await;
+        (dead, held) = (keys, held + keys);
+        assert_eq!(world.db.count("postbox.outbox where state = 'held'").await as usize, held);
+        assert_eq!(world.amqp.receive_ids(&world.queue, 1).await, [keys.to_string()]);
+    }
+}
+
+#[tokio::test]
+async fn rows_that_wait_for_their_turn_to_be_written_all_arrive_in_order() {
+    const COUNT: usize = 1000;
+    let world = World::new().await;
+    world.start_outbox("").await.stop().await;
+    world.db.fill_with(0..COUNT, "payload", &format!("'\"{}\"'", "x".repeat(16 << 10))).await;
+    let _sidecar = world.replica().await;
+    until_worked_off("all are published", async || world.db.count("postbox.outbox").await == 0).await;
+    assert_first_copies_in_order(&world, Vec::new(), COUNT, 1).await;
+}
+
+#[tokio::test]
 async fn the_age_of_a_busy_key_is_that_of_its_oldest_row() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    world.amqp_url = proxy.url.clone();
+    let proxy = world.proxy_broker().await;
     let sidecar = world.start_outbox("[shutdown]\ndrain = '0s'").await;
     proxy.set(Flow::SLOW);
     world.db.fill(0..3000, "'busy'", "null").await;
@@ -286,8 +310,7 @@ async fn under_a_memory_alarm_inboxes_drain_and_the_outbox_resumes_by_itself() {
 #[tokio::test]
 async fn sigterm_drains_the_outbox_but_not_for_ever() {
     let mut world = World::new().await;
-    let proxy = Proxy::to(&world.amqp_url).await;
-    world.amqp_url = proxy.url.clone();
+    let proxy = world.proxy_broker().await;
     let sidecar = world.start_outbox("[shutdown]\ndrain = '50s'").await;
     world.db.fill(0..5000, "null", "null").await;
     sidecar.stop().await;

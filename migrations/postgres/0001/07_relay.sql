@@ -82,6 +82,17 @@ begin
   end if;
 end $$;
 
+-- Keys that have rows set aside. It goes backwards, because a line's deleted rows are at its front.
+create function postbox.outgoing_lanes(box text, most int) returns setof text language sql stable
+begin atomic
+  with recursive found (lane) as (
+    (select o.lane from postbox.outbox o where o.outbox = box and o.lane is not null order by o.lane desc limit 1)
+    union all
+    select n.lane from found f, lateral (
+      select o.lane from postbox.outbox o where o.outbox = box and o.lane < f.lane order by o.lane desc limit 1) n)
+  select f.lane from found f limit most;
+end;
+
 -- The next rows to publish, apart from those that the relay has: due ones with the start of their keys' lines, then
 -- ready ones. A ready row whose key has rows set aside is set aside too.
 --
@@ -95,8 +106,9 @@ returns table (
   correlation_id text, created float8)
 language plpgsql as $$
 declare
-  any_lane boolean := (select true from postbox.outbox o where o.outbox = box and o.lane is not null
-                       order by o.outbox desc, o.lane desc limit 1) is not null;
+  -- Usually few keys have rows set aside. A list of them all spares each ready row a search of the index.
+  few      constant int := 16;
+  lanes    text[] collate "C" := array(select * from postbox.outgoing_lanes(box, few + 1));
   earliest timestamptz := (
     select o.due_at from postbox.outbox o
     where o.outbox = box and o.state = 'waiting' and o.due_at between to_timestamp(due_from) and statement_timestamp()
@@ -141,7 +153,8 @@ begin
     from (
       select o.id, coalesce(octet_length(o.payload), octet_length(o.payload_bytes))
                    + coalesce(pg_column_size(o.headers), 0) as bytes,
-             any_lane and o.ordering_key is not null and (
+             lanes <> '{}' and o.ordering_key is not null
+             and (cardinality(lanes) > few or postbox.lane(o.tenant, o.ordering_key) = any (lanes)) and (
                select true from postbox.outbox a
                where a.outbox = box and a.lane = postbox.lane(o.tenant, o.ordering_key)
                order by a.state = 'held' desc, a.id desc limit 1) is not null as blocked
