@@ -42,7 +42,7 @@ impl Bare {
         }
         let (url, engine) = (&world.database_url, world.db.engine);
         let columns = engine.pick(
-            "text primary key, payload bytea",
+            "text primary key, payload bytea compression lz4",
             "varbinary(255) primary key, payload longblob",
             "text primary key, payload blob",
         );

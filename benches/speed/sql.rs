@@ -58,11 +58,18 @@ async fn hand_written(world: &World, rows: usize, count: usize) -> f64 {
         ))
         .await;
     world.db.run("vacuum analyze").await;
-    let take = format!(
-        "select array_agg(id)::text as ids, sum(length(payload::text))
-         from (select * from jobs order by id limit {rows} for update skip locked) j \\gset"
-    );
-    pgbench(world, &[&take, MUTATE, "delete from jobs where id = any (:ids);"], count / rows * 2 / 3) * rows as f64
+    let [take, finish] = match rows {
+        1 => [
+            "select id, payload from jobs order by id limit 1 for update skip locked \\gset",
+            "delete from jobs where id = :id;",
+        ],
+        _ => [
+            "select array_agg(id)::text as ids, sum(length(payload::text))
+             from (select * from jobs order by id limit 100 for update skip locked) j \\gset",
+            "delete from jobs where id = any (:ids);",
+        ],
+    };
+    pgbench(world, &[take, MUTATE, finish], count / rows * 2 / 3) * rows as f64
 }
 
 pub async fn claim() {

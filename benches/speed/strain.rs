@@ -14,12 +14,15 @@ const UNDISTURBED: &str = "postbox, undisturbed";
 const PENDING: &str = "postbox, 2 million pending, stale statistics";
 const HELD: &str = "postbox, 200,000 behind a dead message";
 const LATER: &str = "postbox, 1 million due later";
+/// Tells the cost of waiting messages from that of their ids.
+const DONE: &str = "postbox, 1 million done";
 
 pub async fn backlogs() {
     let conditions = [UNDISTURBED, PENDING, HELD, LATER];
     compare("Claim 1 with 1,000 keys, messages", &conditions, async |condition| {
         let world = strained_inbox(condition).await;
         fill_inbox(&world.db, if condition == PENDING { 2_000_000 } else { 20_000 }, "ready", Some(1000)).await;
+        analyze_if_undisturbed(&world, condition).await;
         world.db.run("checkpoint").await;
         let sidecar = world.replica().await;
         let rate = claims(&world, 1, 10_000);
@@ -28,7 +31,7 @@ pub async fn backlogs() {
         rate
     })
     .await;
-    compare("Broker to inbox with 1,000 keys, messages", &[UNDISTURBED, HELD, LATER], async |condition| {
+    compare("Broker to inbox with 1,000 keys, messages", &[UNDISTURBED, HELD, LATER, DONE], async |condition| {
         let (world, load) = (strained_inbox(condition).await, Load::USUAL);
         baselines::publish_only(&world, load).await;
         let rate = rate_once_running(&world, "orders", "accepted", load).await;
@@ -64,11 +67,18 @@ async fn without_statistics(sections: &str) -> World {
     world
 }
 
+async fn analyze_if_undisturbed(world: &World, condition: &str) {
+    if condition == UNDISTURBED {
+        world.db.run("analyze").await;
+    }
+}
+
 async fn strained_inbox(condition: &str) -> World {
     let world = without_statistics(&inbox(&format!("{KEYED}\nmax_pending = 10_000_000"))).await;
     match condition {
         HELD => fill_inbox(&world.db, 200_001, "dead", Some(1)).await,
         LATER => fill_inbox(&world.db, 1_000_000, "waiting", None).await,
+        DONE => fill_inbox(&world.db, 1_000_000, "done", None).await,
         _ => {}
     }
     world
@@ -92,12 +102,14 @@ async fn strained_relay(condition: &str) -> f64 {
     }
     let count = if condition == PENDING { 2_000_000 } else { load.count };
     Load { count, ..load }.fill_outbox(&world.db, "n % 1000", "null").await;
+    analyze_if_undisturbed(&world, condition).await;
     let rate = rate_once_running(&world, "events", "published", load).await;
     discard(world).await;
     rate
 }
 
 /// Every round's ids are new, and land all over an index that is far larger than the server's cache.
+/// Each run finds its index in the system's cache, whichever run came before it.
 pub async fn kept() {
     let (full, mut seed) = (Load::USUAL.world().await, 1);
     install(&full, &inbox(""));
@@ -119,6 +131,7 @@ pub async fn kept() {
         alter table bare add primary key (id) with (fillfactor = 70)";
     full.db.run(fill).await;
     full.db.run("vacuum postbox.messages, bare").await;
+    full.db.run("create extension pg_prewarm").await;
     let names =
         ["bare batched insert, 10 million kept", UNDISTURBED, "postbox, 10 million kept", "postbox, pruning them"];
     compare("Broker to inbox, messages", &names, async |name| {
@@ -127,6 +140,8 @@ pub async fn kept() {
         let world = if name == UNDISTURBED { &empty } else { &full };
         install(world, &inbox(if name.contains("pruning") { "keep_ids = '1d'" } else { "" }));
         baselines::publish_only(world, load).await;
+        let index = if name.starts_with("bare") { "bare_pkey" } else { "postbox.messages_identity" };
+        full.db.run(&format!("select pg_prewarm('{index}', 'read')")).await;
         world.db.run("checkpoint").await;
         let rate = match name.starts_with("bare") {
             true => baselines::batched(world, load, true).await,
