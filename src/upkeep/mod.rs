@@ -23,7 +23,9 @@ const SWEEP_FASTEST: Duration = Duration::from_millis(20);
 const SWEEP_SLOWEST: Duration = Duration::from_millis(400);
 const FOLD_EVERY: Duration = Duration::from_secs(1);
 const STORE_POLICY_EVERY: Duration = Duration::from_secs(60);
-const THOROUGH_FOLD_EVERY: Duration = Duration::from_secs(3);
+/// The counts lack a batch that took seconds to commit until the next thorough fold.
+const THOROUGH_FOLD_FASTEST: Duration = Duration::from_secs(3);
+const THOROUGH_FOLD_SLOWEST: Duration = Duration::from_secs(20);
 
 struct Duty {
     lease: Lease,
@@ -109,7 +111,8 @@ impl Upkeep {
             let folded = store.fold(&ids, thorough).await?;
             let more = folded.iter().any(|folded| folded.more);
             if thorough && !more {
-                *thorough_at.lock().unwrap() = Instant::now() + THOROUGH_FOLD_EVERY.max(began.elapsed() * 50);
+                let rest = (began.elapsed() * 50).clamp(THOROUGH_FOLD_FASTEST, THOROUGH_FOLD_SLOWEST);
+                *thorough_at.lock().unwrap() = Instant::now() + rest;
             }
             for (folded, index) in folded.iter().filter_map(|folded| Some((folded, self.index_of(folded.inbox)?))) {
                 let metrics = &self.duties[index].metrics;

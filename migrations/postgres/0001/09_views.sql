@@ -1,6 +1,6 @@
 -- Read-only views. Their names and columns are public, except those of `backlogs` and `unfinished_messages`.
 
--- Counts unfinished messages without reading them. A claim that was open for long is subtracted a little late.
+-- Counts unfinished messages without reading them. A transaction that was open for long is counted a little late.
 create view postbox.backlogs as
 select t.inbox_id, t.accepted + coalesce(o.accepted, 0) as accepted, t.done + coalesce(o.done, 0) as done,
        t.accepted - t.done - t.discarded + coalesce(o.accepted, 0) - coalesce(o.finished, 0) as unfinished

@@ -3,5 +3,6 @@
 mod mysql;
 mod postgres;
 mod postgres_reads;
+mod postgres_upkeep;
 mod servers;
 mod sqlite;
