@@ -66,6 +66,10 @@ impl Broker {
         .await;
     }
 
+    pub async fn queues(&self) -> String {
+        self.nodes[0].run("ctl", &["list_queues", "name", "messages_ready", "messages_unacknowledged"]).await
+    }
+
     /// One node is stopped, or all are killed at once.
     pub async fn restart(&self, stopped: Option<usize>, spell: Duration) {
         let (how, nodes) = match stopped {

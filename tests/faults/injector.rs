@@ -3,6 +3,7 @@
 use crate::{
     Plan,
     broker::Broker,
+    checker,
     database::Database,
     processes::WINDOWS,
     producer::Producer,
@@ -20,6 +21,7 @@ use tokio::time::sleep;
 /// After the network is back.
 const RESUME_WITHIN: Duration = Duration::from_secs(30);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(150);
+const STALLED_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -184,15 +186,29 @@ impl<'a> Injector<'a> {
 
     /// Deleting a queue destroys what it holds, so the producer waits until A has all that was confirmed.
     async fn replace_queue(&self, spell: Duration) {
-        let (_paused, began, queue) = (self.producer.pause().await, Instant::now(), &self.services[0].queue);
-        while self.progress().await.is_none_or(|[stored, ..]| stored < self.producer.confirmed()) {
-            assert!(began.elapsed() < GIVE_UP_AFTER, "A has not stored all that was confirmed: transfers are lost");
-            sleep(Duration::from_millis(200)).await;
-        }
+        let (_paused, queue) = (self.producer.pause().await, &self.services[0].queue);
+        self.until_a_has_all().await;
         self.broker.connect().await.delete(queue).await;
         sleep(spell).await;
         self.broker.declare(queue).await;
         self.broker.flush().await;
+    }
+
+    /// A failure tells a stall, a loss and a wrong count apart. Only a backlog that has stopped shrinking is one.
+    async fn until_a_has_all(&self) {
+        let (confirmed, mut stored, mut grew) = (self.producer.confirmed(), 0, Instant::now());
+        while stored < confirmed && grew.elapsed() < STALLED_AFTER {
+            sleep(Duration::from_millis(200)).await;
+            if let Some([now, _]) = self.progress().await.filter(|[now, _]| *now > stored) {
+                (stored, grew) = (now, Instant::now());
+            }
+        }
+        if stored < confirmed {
+            eprintln!("A's status counts {stored} of {confirmed}. The broker has:\n{}", self.broker.queues().await);
+            checker::until_drained(self.database, self.services, confirmed, STALLED_AFTER).await;
+            checker::check(self.database, self.services, self.plan.seed, confirmed).await;
+            panic!("every transfer is applied, so A had stalled, or its status counts too few");
+        }
     }
 
     /// How many messages A and B have stored.
