@@ -25,8 +25,9 @@ pub fn among<'a>(names: &[&'a str], load: Load) -> Vec<&'a str> {
 /// Messages a second. For `ingest` and `through` the queue has them already.
 pub async fn outbox(world: &World, stage: &str, load: Load) -> f64 {
     add_stock(&world.db).await;
-    let mut node = Command::new("node");
-    node.env("NODE_PATH", format!("{}/node_modules", DIRECTORY.get().unwrap()))
+    let directory = DIRECTORY.get().unwrap();
+    let mut node = Command::new(format!("{directory}/node"));
+    node.env("NODE_PATH", format!("{directory}/node_modules"))
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/peer.cjs"))
         .args([stage, &load.count.to_string(), &world.queue, &world.database_url, &world.amqp_url]);
     Ran::from(&mut node).expect(0, &[]).stdout.trim().parse().unwrap()

@@ -36,7 +36,7 @@ impl Connection {
         let Some(declare) = &inbox.declare else {
             let missing =
                 || Error::NeedsOperator(format!("the queue `{queue}` does not exist: create it, or add `declare`"));
-            return exists.then_some(()).ok_or_else(missing);
+            return exists.ok_or_else(missing);
         };
         for binding in &declare.bindings {
             self.prepare_exchange(&binding.exchange, binding.exchange_type.as_deref(), "exchange_type").await?;

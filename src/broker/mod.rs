@@ -64,7 +64,7 @@ async fn reconnect(
 ) {
     let mut backoff = Backoff::default();
     // Each round starts from the next node, so that one which accepts connections and then fails is left behind.
-    for round in 0.. {
+    for round in 0..=usize::MAX {
         match Connection::open(endpoint, round, purpose).await.map(Arc::new) {
             Ok(connection) => {
                 let opened = Instant::now();

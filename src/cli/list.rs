@@ -105,7 +105,7 @@ fn entry_row(entry: &Entry) -> [String; 9] {
         label(&entry.tenant),
         label(&entry.ordering_key),
         if entry.side == Side::Quarantine { String::new() } else { entry.state.clone() },
-        entry.attempts.map(|count| count.to_string()).unwrap_or_default(),
+        entry.attempts.map_or_default(|count| count.to_string()),
         output::age(entry.age_seconds),
         text::shortened(reason.trim_start().lines().next().unwrap_or_default(), 160).into(),
     ]

@@ -129,7 +129,7 @@ impl Endpoint {
         const ENCODE: &str =
             "if the password has / ? or #, percent-encode it, or give it as `password` or `password_file`";
         if let Some(rest) = typed.strip_prefix("sqlite:").filter(|_| self.schemes.contains(&"sqlite")) {
-            return self.parse_file(rest.strip_prefix("//").unwrap_or(rest));
+            return self.parse_file(rest.trim_prefix("//"));
         }
         if !self.schemes.iter().any(|scheme| typed.strip_prefix(scheme).is_some_and(|rest| rest.starts_with("://"))) {
             let hint = match typed.chars().next() {

@@ -13,7 +13,7 @@ const COLUMNS: [&str; 3] = ["memory, KiB", "file descriptors", "postbox's tables
 async fn sample(database: &Database, service: &Service) -> [usize; 3] {
     let process = format!("/proc/{}", service.processes.pid(0).as_raw_nonzero());
     let status = std::fs::read_to_string(format!("{process}/status")).unwrap();
-    let memory = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok());
+    let memory = status.lines().find_map(|line| line.strip_circumfix("VmRSS:", " kB")?.trim().parse().ok());
     let tables = database.engine.pick(
         "select sum(pg_total_relation_size(oid)) from pg_class
          where relnamespace = 'postbox'::regnamespace and relkind = 'r'",

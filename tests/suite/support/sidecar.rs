@@ -68,7 +68,7 @@ impl Sidecar {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(&self.log).unwrap()).into()
+        String::from_utf8_lossy_owned(std::fs::read(&self.log).unwrap())
     }
 
     pub fn events(&self) -> Vec<Value> {

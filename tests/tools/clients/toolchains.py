@@ -1,6 +1,7 @@
 """Node and Java with their libraries, installed at first use."""
 
 import functools
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -22,16 +23,17 @@ def install(*packages):
 
 
 @functools.cache
-def install_modules(directory):
-    if not shutil.which("npm"):
-        install("nodejs", "npm")
-    subprocess.run(["npm", "ci", "--omit=dev", "--no-audit", "--no-fund"], cwd=directory, check=True)
+def install_node(project):
+    """Installs Node and the project's modules, and returns the directory of Node's programs."""
+    programs = subprocess.check_output([ROOT / "scripts/install", "node"], text=True).strip()
+    with_node = {**os.environ, "PATH": f"{programs}:{os.environ['PATH']}"}
+    subprocess.run(["npm", "ci", "--omit=dev", "--no-audit", "--no-fund"], cwd=project, env=with_node, check=True)
+    return Path(programs)
 
 
 def node(script):
     """The command that runs the script."""
-    install_modules(script.parent)
-    return ["node", script]
+    return [install_node(script.parent) / "node", script]
 
 
 def java(source, libraries=JDBC):
