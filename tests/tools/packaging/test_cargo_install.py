@@ -35,14 +35,13 @@ def repository(tmp_path_factory):
 
 def install(root, *arguments, cwd):
     """A debug build that reuses the dependencies' build, and never postbox's own."""
-    for part in (".fingerprint", "build", "deps"):
-        built, copy = ROOT / "target" / "debug" / part, TARGET / "debug" / part
-        if built.exists() and not copy.exists():
-            shutil.copytree(built, copy, ignore=shutil.ignore_patterns("postbox-*", "suite-*"))
+    built, copy = ROOT / "target/debug/build", TARGET / "debug/build"
+    if built.exists() and not copy.exists():
+        shutil.copytree(built, copy, ignore=shutil.ignore_patterns("postbox"))
     # cargo goes by modification times, and would take an archive's old files for ones that it has already built.
-    for fingerprint in TARGET.glob("debug/.fingerprint/postbox-*"):
-        shutil.rmtree(fingerprint)
-    done = run("cargo", "install", *arguments, "--debug", "--root", root, "--target-dir", TARGET, cwd=cwd)
+    shutil.rmtree(copy / "postbox", ignore_errors=True)
+    quickly = ["--debug", "--config", "profile.dev.package.postbox.incremental=false", "--target-dir", TARGET]
+    done = run("cargo", "install", *arguments, *quickly, "--root", root, cwd=cwd)
     assert "Compiling postbox" in done.stderr
     return root / "bin" / "postbox"
 
