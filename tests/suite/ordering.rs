@@ -198,7 +198,7 @@ async fn an_ordered_inbox_that_stays_full_does_not_use_up_deliveries() {
     let sidecar = world.launch(&[]).await;
     sidecar.until_state("orders", "full").await;
     // The worker makes a little room at a time.
-    until("all are stored", async || {
+    until_worked_off("all are stored", async || {
         world.db.handle_now(2).await;
         world.db.count("postbox.inbox_messages").await == 400
     })
